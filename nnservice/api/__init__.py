@@ -1,0 +1,1 @@
+"""gRPC edges. Only these modules know status codes."""

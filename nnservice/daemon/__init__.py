@@ -1,0 +1,1 @@
+"""Leases, the model table, supervision, limits and metrics."""

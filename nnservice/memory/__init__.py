@@ -1,0 +1,1 @@
+"""Pools, descriptor passing and channels."""

@@ -1,0 +1,1 @@
+"""Element types, byte order, FP16 and tensor comparison."""

@@ -1,0 +1,1 @@
+"""Generated from protos/nnservice/v1 by tools/generate.py."""

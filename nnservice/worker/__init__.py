@@ -1,0 +1,1 @@
+"""The process that holds one model: bind, convert, run, sync."""
