@@ -1,1 +1,17 @@
-"""Engines."""
+"""The engines that run models, behind one interface. Only workers import this package."""
+
+from nnservice.engines.interface import Options, Run, Session, Support
+from nnservice.engines.loading import installed, open_compiled, open_model, open_onnx, supported_operations, warm_up
+
+__all__ = [
+    "Options",
+    "Run",
+    "Session",
+    "Support",
+    "installed",
+    "open_compiled",
+    "open_model",
+    "open_onnx",
+    "supported_operations",
+    "warm_up",
+]

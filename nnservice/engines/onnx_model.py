@@ -1,0 +1,243 @@
+"""An ONNX model as engines receive it: parsed, within limits, and naming no file but those sent with it."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+
+from nnservice.engines.limits import check_size
+from nnservice.errors import InvalidModel, MissingFiles, Unsupported
+from nnservice.memory.sealed import MAIN, Files, SealedFile
+from nnservice.model.signature import TensorSpec
+from nnservice.numerics.elements import ElementType
+
+# Shape inference reads small constants, and only finds them inside the model.
+_INLINE_BYTES = 1 << 16
+_FIRST_IR_WITH_DEFAULTS = 4  # before it, every constant had to be listed as an input
+
+PACKED_BITS = {
+    ElementType.UINT4: 4,
+    ElementType.INT4: 4,
+    ElementType.FLOAT4_E2M1FN: 4,
+    ElementType.UINT2: 2,
+    ElementType.INT2: 2,
+    ElementType.FLOAT6_E2M3FN: 6,
+    ElementType.FLOAT6_E3M2FN: 6,
+}
+
+
+@dataclass
+class OnnxModel:
+    proto: ModelProto
+    data: dict[str, memoryview] = field(default_factory=dict)
+    """What the large initialisers of the main graph refer to, by location."""
+    file: SealedFile | None = None
+    """Holds exactly `proto`, if nothing had to be changed."""
+    note: str = ""
+    """What was changed that a caller can see."""
+
+    @classmethod
+    def read(cls, files: Files, max_tensor_bytes: int) -> "OnnxModel":
+        try:
+            proto = ModelProto.FromString(files[MAIN].view())  # type: ignore[arg-type]
+        except DecodeError:
+            proto = ModelProto()
+        if not proto.HasField("graph"):
+            raise InvalidModel("the model is damaged, or is not ONNX, .tflite, OpenVINO XML or a saved NNAPI graph")
+        if not proto.graph.output:
+            raise InvalidModel("the ONNX graph has no outputs")
+        _check_sizes(proto, max_tensor_bytes)
+        _refuse_paths(proto)
+        data = _resolve_external_data(proto, files)
+        note = _unzip_maps(proto.graph)
+        return cls(proto, data or {}, files[MAIN] if data is None and not note else None, note)
+
+    @functools.cached_property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        graph = self.proto.graph
+        constants = {tensor.name for tensor in graph.initializer}
+        constants.update(sparse.values.name for sparse in graph.sparse_initializer)
+        defaults = self.proto.ir_version >= _FIRST_IR_WITH_DEFAULTS
+        return tuple(
+            describe("input", value, optional=value.name in constants)
+            for value in graph.input
+            if defaults or value.name not in constants
+        )
+
+    @functools.cached_property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        values = self.proto.graph.output
+        if not all(value.type.WhichOneof("value") for value in values):
+            values = onnx.shape_inference.infer_shapes(self.proto).graph.output
+        return tuple(describe("output", value) for value in values)
+
+    def outputs_are_computed(self) -> bool:
+        """Whether each output is the result of a node, and appears once. Only then may it be bound in place."""
+        graph = self.proto.graph
+        computed = {name for node in graph.node if node.op_type != "Constant" for name in node.output}
+        return len(computed & {value.name for value in graph.output}) == len(graph.output)
+
+    def external_bytes(self, tensor: TensorProto) -> memoryview:
+        entries = _entries(tensor)
+        start = int(entries["offset"])
+        return self.data[entries["location"]][start : start + int(entries["length"])]
+
+
+def describe(role: str, value: ValueInfoProto, optional: bool = False) -> TensorSpec:
+    kind = value.type.WhichOneof("value")
+    if kind not in (None, "tensor_type"):
+        raise Unsupported(
+            f"{role} {value.name!r} is of {str(kind).replace('_', ' ')}, but only tensors cross the API: export the "
+            f"model with tensor {role}s (ConcatFromSequence joins a sequence; for scikit-learn, set zipmap=False)"
+        )
+    tensor = value.type.tensor_type
+    try:
+        element = ElementType(tensor.elem_type)
+    except ValueError:
+        raise InvalidModel(f"{role} {value.name!r} has no known element type (it says {tensor.elem_type})") from None
+    shape = tuple(
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in tensor.shape.dim
+    )
+    return TensorSpec(value.name, element, shape if tensor.HasField("shape") else None, optional)
+
+
+def all_nodes(proto: ModelProto) -> Iterator[NodeProto]:
+    """Those of subgraphs and functions too."""
+    for graph in _graphs(proto):
+        yield from graph.node
+    for function in proto.functions:
+        yield from function.node
+
+
+def _graphs(proto: ModelProto) -> Iterator[GraphProto]:
+    pending = [proto.graph]
+    for function in proto.functions:
+        pending += _subgraphs(function.attribute_proto)
+        pending += _subgraphs(attribute for node in function.node for attribute in node.attribute)
+    while pending:
+        graph = pending.pop()
+        yield graph
+        pending += _subgraphs(attribute for node in graph.node for attribute in node.attribute)
+
+
+def _subgraphs(attributes: Iterable[onnx.AttributeProto]) -> Iterator[GraphProto]:
+    for attribute in attributes:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def _attributes(proto: ModelProto) -> Iterator[onnx.AttributeProto]:
+    for node in all_nodes(proto):
+        yield from node.attribute
+    for function in proto.functions:
+        yield from function.attribute_proto
+
+
+def _constants(proto: ModelProto) -> Iterator[TensorProto | onnx.SparseTensorProto]:
+    for graph in _graphs(proto):
+        yield from graph.initializer
+        yield from graph.sparse_initializer
+    for attribute in _attributes(proto):
+        if attribute.HasField("t"):
+            yield attribute.t
+        if attribute.HasField("sparse_tensor"):
+            yield attribute.sparse_tensor
+        yield from attribute.tensors
+        yield from attribute.sparse_tensors
+
+
+def _tensors(proto: ModelProto) -> Iterator[TensorProto]:
+    for constant in _constants(proto):
+        yield from (constant,) if isinstance(constant, TensorProto) else (constant.values, constant.indices)
+
+
+def _stored_size(data_type: int, dims: Iterable[int]) -> int:
+    """Counts a byte an element for types that we cannot name, which the engine will refuse."""
+    try:
+        element = ElementType(data_type)
+        bits = PACKED_BITS.get(element) or 8 * element.dtype.itemsize
+    except (ValueError, ImportError):
+        bits = 8
+    return (math.prod(dims) * bits + 7) // 8
+
+
+def _check_sizes(proto: ModelProto, limit: int) -> None:
+    for constant in _constants(proto):
+        tensor = constant if isinstance(constant, TensorProto) else constant.values
+        check_size(tensor.name, constant.dims, _stored_size(tensor.data_type, constant.dims), limit)
+    for graph in _graphs(proto):
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            tensor_type = value.type.tensor_type
+            dims = [d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else 1 for d in tensor_type.shape.dim]
+            check_size(value.name, dims, _stored_size(tensor_type.elem_type, dims), limit)
+
+
+def _refuse_paths(proto: ModelProto) -> None:
+    """Two operators would make an engine open a file that they name."""
+    for node in all_nodes(proto):
+        if node.op_type == "EPContext":
+            raise Unsupported("an EPContext node holds or names code compiled for a device: send the original model")
+        if node.op_type == "StringNormalizer":
+            for attribute in node.attribute:
+                if attribute.name == "locale" and (b"/" in attribute.s or attribute.ref_attr_name):
+                    raise InvalidModel("StringNormalizer's locale must be a literal name such as en_US, not a path")
+
+
+def _entries(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _resolve_external_data(proto: ModelProto, files: Files) -> dict[str, memoryview] | None:
+    """Copy external tensors into the model, but point large initialisers at names of our own. None if it has none."""
+    external = [tensor for tensor in _tensors(proto) if tensor.data_location == TensorProto.EXTERNAL]
+    if not external:
+        return None
+    locations = dict.fromkeys(_entries(tensor).get("location", "") for tensor in external)
+    if MAIN in locations or not all(isinstance(name, str) for name in locations):
+        raise InvalidModel("a tensor is marked as external, but names no file")
+    if missing := [name for name in locations if name not in files]:
+        raise MissingFiles(f"the model keeps tensors in files that were not sent with it: {missing}", missing)
+
+    # The client's names never reach an engine: ONNX Runtime takes some of them for addresses in memory.
+    aliases = {name: f"data{index}" for index, name in enumerate(locations)}
+    data = {alias: files[name].view() for name, alias in aliases.items()}
+    initializers = list(proto.graph.initializer)
+    top_level = set(map(id, initializers))
+    for tensor in external:
+        entries = _entries(tensor)
+        alias, length = aliases[entries["location"]], _stored_size(tensor.data_type, tensor.dims)
+        offset = entries.get("offset") or "0"
+        if not (offset.isascii() and offset.isdigit() and len(offset) < 20) or not (
+            0 <= length <= len(data[alias]) - int(offset)
+        ):
+            raise InvalidModel(
+                f"tensor {tensor.name!r} takes {length} bytes from offset {offset!r} of {entries['location']!r}, "
+                f"which has {len(data[alias])}"
+            )
+        del tensor.external_data[:]
+        if id(tensor) in top_level and length > _INLINE_BYTES:
+            for key, value in (("location", alias), ("offset", offset), ("length", str(length))):
+                tensor.external_data.add(key=key, value=value)
+        else:
+            tensor.ClearField("data_location")
+            tensor.raw_data = bytes(data[alias][int(offset) :][:length])
+    return data
+
+
+def _unzip_maps(graph: GraphProto) -> str:
+    """scikit-learn's classifiers end in a ZipMap, which only labels the columns of a tensor. Give that tensor."""
+    outputs = {value.name: value for value in graph.output}
+    read = {name for node in graph.node for name in node.input}
+    notes = []
+    for node in graph.node:
+        if node.op_type == "ZipMap" and node.output and node.output[0] in outputs and node.output[0] not in read:
+            node.op_type, node.domain = "Identity", ""
+            del node.attribute[:]
+            outputs[node.output[0]].type.CopyFrom(onnx.helper.make_tensor_type_proto(TensorProto.FLOAT, None))
+            notes.append(f"output {node.output[0]!r} is a tensor with a column for each class, not ZipMap's maps")
+    return "; ".join(notes)

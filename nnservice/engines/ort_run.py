@@ -1,0 +1,124 @@
+"""One execution on ONNX Runtime: in place where the output shapes can be foreseen, else in its own arrays."""
+
+import ctypes
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnxruntime.capi import _pybind_state as ort
+
+from nnservice.engines.interface import Run, Slot
+from nnservice.engines.limits import translate
+from nnservice.engines.onnx_model import PACKED_BITS
+from nnservice.engines.shapes import ShapeOracle
+from nnservice.errors import Cancelled, Error, InvalidArgument, Unsupported
+from nnservice.model.signature import TensorSpec
+from nnservice.numerics.elements import Array, ElementType, Shape, view
+
+_CPU = ort.OrtDevice(ort.OrtDevice.cpu(), ort.OrtDevice.default_memory(), 0)
+
+# Its messages begin with a status, and name a source line and the C++ function around it.
+_STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from /proc/\S+ failed:")
+_SOURCE_LINE = re.compile(
+    r"(?:/\S+/)?\w+\.(?:cc|h|cpp):\d+ (?:[^(\n]*\((?:[^()]|\([^()]*\))*\)(?: const)?|\w+)(?: \[with [^]]*\])? ?"
+)
+
+
+def explain(error: Exception, default: type[Error], context: str) -> Error:
+    kind = Unsupported if isinstance(error, ort.NotImplemented) else default
+    return translate(error, kind, context, _SOURCE_LINE.sub("", _STATUS.sub("", str(error)[:4000])))
+
+
+class OrtRun(Run):
+    def __init__(
+        self, session: Any, oracle: ShapeOracle, inputs: Sequence[Array | None], slots: Sequence[Slot]
+    ) -> None:
+        self._session, self._oracle, self._inputs, self._slots = session, oracle, inputs, slots
+        self._given = [(spec, array) for spec, array in zip(oracle.inputs, inputs, strict=True) if array is not None]
+        self._options = ort.RunOptions()
+        self._execute = session.run_with_iobinding
+        self._binding: Any = None
+        self._results: Sequence[Array] = ()
+        self._hopeful = all(_addressable(spec) for spec in (*oracle.inputs, *oracle.outputs))
+
+    def __call__(self) -> Sequence[Array]:
+        if self._binding is not None or (self._hopeful and self._bind()):
+            try:
+                self._execute(self._binding, self._options)
+                return self._results
+            except Exception:
+                # Perhaps a shape was not the one foreseen. If the fault is another, it will show again.
+                self._binding = None
+        results = self._allocating()
+        self._oracle.learn(self._inputs, results)
+        return results
+
+    def cancel(self) -> None:
+        self._options.terminate = True
+
+    def _bind(self) -> bool:
+        shapes = self._oracle.foresee(self._inputs)
+        if shapes is None:
+            return False
+        results = [array for slot, shape in zip(self._slots, shapes, strict=True) if (array := slot(shape)) is not None]
+        if len(results) < len(shapes) or not all(array.size for array in results):
+            self._hopeful = False
+            return False
+        binding = ort.SessionIOBinding(self._session)
+        for spec, array in self._given:
+            binding.bind_input(spec.name, _CPU, int(spec.type), array.shape, array.ctypes.data)
+        for spec, array in zip(self._oracle.outputs, results, strict=True):
+            binding.bind_output(spec.name, _CPU, int(spec.type), array.shape, array.ctypes.data)
+        self._binding, self._results = binding, results
+        return True
+
+    def _allocating(self) -> Sequence[Array]:
+        outputs = self._oracle.outputs
+        names = [spec.name for spec in outputs]
+        try:
+            if all(map(in_numpy, outputs)):
+                feeds = {spec.name: array if in_numpy(spec) else _wrap(spec, array) for spec, array in self._given}
+                results: list[Array] = self._session.run(names, feeds, self._options)
+                return results
+            feeds = {spec.name: _wrap(spec, array) for spec, array in self._given}
+            values = self._session.run_with_ort_values(feeds, names, self._options)
+            return [_unwrap(spec, values[index]) for index, spec in enumerate(outputs)]
+        except Exception as error:
+            if self._options.terminate:
+                raise Cancelled("the execution was cancelled") from None
+            raise explain(error, InvalidArgument, "the model cannot run on these inputs") from None
+
+
+def in_numpy(spec: TensorSpec) -> bool:
+    """Whether NumPy itself has the type. ONNX Runtime's Python interface converts no other."""
+    return spec.type < ElementType.BFLOAT16
+
+
+def _addressable(spec: TensorSpec) -> bool:
+    """Whether ONNX Runtime lays the type out as we do."""
+    return spec.type is not ElementType.STRING and spec.type not in PACKED_BITS
+
+
+def _wrap(spec: TensorSpec, array: Array) -> Any:
+    value = ort.OrtValue.ortvalue_from_shape_and_onnx_type(array.shape, int(spec.type), _CPU)
+    if bits := PACKED_BITS.get(spec.type):
+        spread = np.unpackbits(array.reshape(-1, 1).view(np.uint8), axis=1, count=bits, bitorder="little")
+        array = np.packbits(spread, bitorder="little")
+    if array.size:
+        ctypes.memmove(value.data_ptr(), array.ctypes.data, array.nbytes)
+    return value
+
+
+def _unwrap(spec: TensorSpec, value: Any) -> Array:
+    if in_numpy(spec):
+        return np.array(value.numpy())
+    shape: Shape = tuple(value.shape())
+    result = np.empty(shape, spec.type.dtype)
+    if bits := PACKED_BITS.get(spec.type) if result.size else None:
+        packed = np.frombuffer(ctypes.string_at(value.data_ptr(), (result.size * bits + 7) // 8), np.uint8)
+        spread = np.unpackbits(packed, count=result.size * bits, bitorder="little").reshape(-1, bits)
+        return view(np.packbits(spread, axis=1, bitorder="little").data, spec.type, shape)
+    if result.size:
+        ctypes.memmove(result.ctypes.data, value.data_ptr(), result.nbytes)
+    return result
