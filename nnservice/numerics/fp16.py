@@ -1,0 +1,220 @@
+"""FP32 to FP16 and back, as IEEE 754 has it and as Intel's nn-hal computes it.
+
+Every mode is the one rounding step of `cast`, with bits adjusted before or after it. Kernels take flat, contiguous
+arrays in this machine's byte order; `_apply` brings any other array into that form.
+"""
+
+import numbers
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nnservice.errors import InvalidArgument
+from nnservice.numerics.cast import cast
+from nnservice.numerics.elements import Array
+
+Kernel: TypeAlias = Callable[[Array, Array], None]
+
+_SIGN, _EXPONENT, _FRACTION, _QUIET = 0x8000, 0x7C00, 0x03FF, 0x0200
+_SMALLEST_NORMAL, _LARGEST = np.uint16(0x0400), np.uint16(0x7BFF)
+_EXTRA_BITS = 13  # FP32 has this many more fraction bits
+_WIDE_EXPONENT = 0x7F800000
+_FLUSHED_BELOW = np.uint32(0x37FFF000).view(np.float32)  # f32tof16 gives zero below this, and a normal number from it
+_BLOCK = 1 << 17  # elements; the passes over one block stay in the processor's cache
+
+
+def _has_nan(x: Array) -> bool:
+    return bool(np.isnan(x.max()))
+
+
+def _narrow_specials(x: Array, half: Array, quirks: bool = False) -> None:
+    """Write the results of the infinities and NaNs in `x`, whatever the cast made of them."""
+    at = np.flatnonzero(~np.isfinite(x))
+    special = x[at]
+    bits, nan = special.view(np.uint32), np.isnan(special)
+    payload = bits >> _EXTRA_BITS & _FRACTION
+    if quirks:
+        result = _SIGN | _EXPONENT | payload | nan * _QUIET
+    else:  # a NaN whose payload is all cut off must not become an infinity
+        result = bits >> 16 & _SIGN | _EXPONENT | np.maximum(payload, nan)
+    half.view(np.uint16)[at] = result
+
+
+def _narrow_ieee(x: Array, half: Array) -> None:
+    cast(x, half)
+    if _has_nan(x):
+        _narrow_specials(x, half)
+
+
+def _round_ties_away(x: Array, half: Array) -> bool:
+    """Setting the last bit lifts a tie above the midpoint, and moves nothing else across one.
+
+    It also makes NaNs of infinities. Returns whether `x` holds either.
+    """
+    nudged = (x.view(np.uint32) | 1).view(np.float32)
+    cast(nudged, half)
+    return _has_nan(nudged)
+
+
+def _float2half(x: Array, half: Array) -> None:
+    if _round_ties_away(x, half):
+        _narrow_specials(x, half)
+
+
+def _f32tof16(x: Array, half: Array) -> None:
+    has_specials = _round_ties_away(x, half)
+    bits = half.view(np.uint16)
+    magnitude = bits & (_SIGN - 1)
+    magnitude.clip(_SMALLEST_NORMAL, _LARGEST, out=magnitude)
+    magnitude *= np.abs(x) >= _FLUSHED_BELOW
+    bits &= _SIGN
+    bits |= magnitude
+    if has_specials:
+        _narrow_specials(x, half, quirks=True)
+
+
+def _widen_ieee(half: Array, x: Array, set_in_nans: int = 0) -> None:
+    cast(half, x)
+    if _has_nan(x):
+        at = np.flatnonzero(np.isnan(x))
+        bits = half.view(np.uint16)[at].astype(np.uint32) | set_in_nans
+        x.view(np.uint32)[at] = (bits & _SIGN) << 16 | _WIDE_EXPONENT | (bits & _FRACTION) << _EXTRA_BITS
+
+
+def _f16tof32(half: Array, x: Array) -> None:
+    bits = half.view(np.uint16)
+    flushed = bits * (bits & _EXPONENT != 0)
+    flushed |= bits & _SIGN
+    _widen_ieee(flushed.view(np.float16), x, _QUIET)
+
+
+def _scaled_f32tof16(scale: np.float32, bias: np.float32) -> Kernel:
+    def kernel(x: Array, half: Array) -> None:
+        scaled = x * scale
+        scaled += bias
+        _f32tof16(scaled, half)
+
+    return kernel
+
+
+def _scaled_f16tof32(scale: np.float32, bias: np.float32) -> Kernel:
+    def kernel(half: Array, x: Array) -> None:
+        _f16tof32(half, x)
+        x *= scale
+        x += bias
+
+    return kernel
+
+
+class _Mode(NamedTuple):
+    plain: Kernel
+    scaled: Callable[[np.float32, np.float32], Kernel] | None = None
+
+
+NARROWING = {
+    "ieee": _Mode(_narrow_ieee),
+    "float2half": _Mode(_float2half),
+    "f32tof16": _Mode(_f32tof16, _scaled_f32tof16),
+}
+WIDENING = {"ieee": _Mode(_widen_ieee), "f16tof32": _Mode(_f16tof32, _scaled_f16tof32)}
+
+
+def choose_kernel(modes: Mapping[str, _Mode], mode: str, scale: float | None, bias: float | None) -> Kernel:
+    if not isinstance(mode, str) or mode not in modes:
+        direction = "float32 to float16" if modes is NARROWING else "float16 to float32"
+        raise InvalidArgument(f"{mode!r} is not a mode from {direction}; those are {', '.join(modes)}")
+    if scale is None and bias is None:
+        return modes[mode].plain
+    scaled = modes[mode].scaled
+    if scaled is None:
+        raise InvalidArgument(f"mode {mode!r} takes no scale or bias; f32tof16 and f16tof32 do")
+    return scaled(_factor("scale", scale, 1.0), _factor("bias", bias, 0.0))
+
+
+def _factor(name: str, value: float | None, default: float) -> np.float32:
+    if value is not None and not isinstance(value, numbers.Real):
+        raise InvalidArgument(f"{name} is a {type(value).__name__}, but must be one number")
+    with np.errstate(over="ignore"):
+        return np.float32(default if value is None else value)
+
+
+def narrow(
+    x: ArrayLike, mode: str = "ieee", out: Array | None = None, scale: float | None = None, bias: float | None = None
+) -> Array:
+    """Round to float16.
+
+    `mode` is "ieee" (nearest-even, NumPy's bits), or nn-hal's "float2half" or "f32tof16". Given `scale` or `bias`,
+    "f32tof16" narrows `x * scale + bias`. `out` is a float16 array, or a uint16 array for the bit patterns.
+    """
+    kernel = choose_kernel(NARROWING, mode, scale, bias)
+    source = _as_array(x)
+    if not np.can_cast(source.dtype, np.float64, "same_kind"):
+        raise InvalidArgument(f"cannot narrow {source.dtype}: it must be real numbers")
+    result = _checked_out(out, source, ("float16", "uint16"))
+    with np.errstate(all="ignore"):
+        if source.dtype.name == "float32":
+            _apply(kernel, source, _as_halves(result))
+        elif mode == "ieee":  # going through float32 would round twice
+            _as_halves(result)[...] = source.astype(np.float16)
+        else:  # nn-hal's functions take a C float
+            _apply(kernel, source.astype(np.float32), _as_halves(result))
+    return result
+
+
+def widen(
+    half: ArrayLike, mode: str = "ieee", out: Array | None = None, scale: float | None = None, bias: float | None = None
+) -> Array:
+    """Convert float16 values, or their bit patterns as 16-bit integers, to float32.
+
+    `mode` is "ieee" (exact) or nn-hal's "f16tof32". Given `scale` or `bias`, "f16tof32" returns `x * scale + bias`.
+    """
+    kernel = choose_kernel(WIDENING, mode, scale, bias)
+    source = _as_array(half)
+    if source.dtype.name not in ("float16", "uint16", "int16"):
+        raise InvalidArgument(f"cannot widen {source.dtype}: it must be float16, or bit patterns as uint16")
+    result = _checked_out(out, source, ("float32",))
+    with np.errstate(all="ignore"):
+        _apply(kernel, _as_halves(source), result)
+    return result
+
+
+def _as_array(value: ArrayLike) -> Array:
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise InvalidArgument(f"is not an array: {error}") from None
+
+
+def _as_halves(array: Array) -> Array:
+    return array.view(np.dtype(np.float16).newbyteorder(array.dtype.byteorder))
+
+
+def _checked_out(out: Array | None, source: Array, types: tuple[str, ...]) -> Array:
+    if out is None:
+        return np.empty(source.shape, types[0])
+    if not isinstance(out, np.ndarray):
+        raise InvalidArgument(f"out is a {type(out).__name__}, but must be a NumPy array")
+    if out.dtype.name not in types or out.shape != source.shape:
+        raise InvalidArgument(f"out is {out.dtype.name}{list(out.shape)}, but must be {types[0]}{list(source.shape)}")
+    if not out.flags.writeable:
+        raise InvalidArgument("out is read-only")
+    return out
+
+
+def _is_plain(array: Array) -> bool:
+    return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+
+
+def _apply(kernel: Kernel, source: Array, target: Array) -> None:
+    if not _is_plain(source) or np.may_share_memory(source, target):
+        source = np.array(source, source.dtype.newbyteorder("="), order="C")
+    result = np.asarray(target) if _is_plain(target) else np.empty(target.shape, target.dtype.newbyteorder("="))
+    flat_source, flat_result = source.reshape(-1), result.reshape(-1)
+    # The IEEE kernels make no temporaries, so all that a small block would bring them is more calls.
+    block = _BLOCK * 8 if kernel in (_narrow_ieee, _widen_ieee) else _BLOCK
+    for start in range(0, source.size, block):
+        kernel(flat_source[start : start + block], flat_result[start : start + block])
+    if not _is_plain(target):
+        target[...] = result

@@ -1,0 +1,89 @@
+"""Tensors in files: NumPy's .npy and .npz, and ONNX's TensorProto."""
+
+import os
+import zipfile
+import zlib
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from nnservice.errors import InvalidArgument
+from nnservice.numerics.elements import Array, ElementType, native
+
+_NUMPY_MAGIC = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
+
+
+def load(path: str | os.PathLike[str]) -> dict[str, Array]:
+    """Every tensor in the file, row-major and in this machine's byte order.
+
+    The one tensor of a .npy file is named "", and that of a .pb file has the name stored with it, perhaps "".
+    """
+    path = Path(path)
+    try:
+        with path.open("rb") as file:
+            is_numpy = file.read(6).startswith(_NUMPY_MAGIC)
+        if not is_numpy and path.suffix.lower() != ".pb":
+            raise InvalidArgument("is not a NumPy .npy or .npz file, nor an ONNX tensor named *.pb")
+        tensors = _load_numpy(path) if is_numpy else _load_proto(path)
+        return {name: _checked(array) for name, array in tensors.items()}
+    except OSError as error:
+        raise InvalidArgument(f"{path}: {error.strerror or error}") from None
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{path}: {error}") from None
+
+
+def _load_numpy(path: Path) -> dict[str, Array]:
+    try:
+        with path.open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except MemoryError as error:
+        raise InvalidArgument(f"is damaged or too large: {error}") from None
+    # NumPy parses the header as Python, and zipfile has errors of its own for encryption and unknown methods.
+    except (
+        ValueError,
+        EOFError,
+        TypeError,
+        SyntaxError,
+        TokenError,
+        OverflowError,
+        RuntimeError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        if "allow_pickle=False" in str(error):
+            raise InvalidArgument("holds pickled objects, which could run code; save text with dtype=str") from None
+        raise InvalidArgument(f"is a damaged NumPy file: {error}") from None
+
+
+def _load_proto(path: Path) -> dict[str, Array]:
+    from google.protobuf.message import DecodeError
+    from onnx import TensorProto, numpy_helper
+
+    try:
+        tensor = TensorProto.FromString(path.read_bytes())
+    except DecodeError:
+        raise InvalidArgument("is damaged, or is not an ONNX TensorProto") from None
+    if tensor.data_type not in list(ElementType) or min(tensor.dims, default=0) < 0:
+        raise InvalidArgument("is not an ONNX TensorProto: it has no element type and shape")
+    if tensor.data_location == TensorProto.EXTERNAL:
+        raise InvalidArgument("keeps its values in another file; save the tensor with its data inside")
+    try:
+        if tensor.data_type == TensorProto.STRING:  # onnx's own reader refuses bytes that are not UTF-8
+            items = [item.decode(errors="surrogateescape") for item in tensor.string_data]
+            return {tensor.name: np.array(items, object).reshape(tuple(tensor.dims))}
+        return {tensor.name: numpy_helper.to_array(tensor)}
+    except (ValueError, TypeError) as error:
+        raise InvalidArgument(f"is a damaged ONNX tensor: {error}") from None
+
+
+def _checked(array: object) -> Array:
+    if not isinstance(array, np.ndarray):
+        raise InvalidArgument("is a zip archive of something other than arrays")
+    if array.dtype.name.startswith("void"):
+        raise InvalidArgument(
+            "holds records or untyped bytes. NumPy saves bfloat16 and float8 without their type: use an ONNX .pb tensor"
+        )
+    ElementType.of(array.dtype)
+    return native(array)
