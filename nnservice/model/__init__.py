@@ -1,10 +1,13 @@
 """Models as data."""
 
+from nnservice.model.builder import Builder, describe
 from nnservice.model.enums import Activation, Lifetime, Op, OperandType, Padding
 from nnservice.model.graph import Location, Model, Operand, Operation, Subgraph
+from nnservice.model.serial import is_nnapi
 
 __all__ = [
     "Activation",
+    "Builder",
     "Lifetime",
     "Location",
     "Model",
@@ -14,4 +17,6 @@ __all__ = [
     "Operation",
     "Padding",
     "Subgraph",
+    "describe",
+    "is_nnapi",
 ]

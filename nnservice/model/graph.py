@@ -1,9 +1,11 @@
 """An NNAPI model as plain data, shaped like the HAL's. Nothing here checks it: see `validation`."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from nnservice.memory.sealed import Files
 from nnservice.model.enums import Lifetime, Op, OperandType
 from nnservice.model.signature import TensorSpec
 from nnservice.numerics import elements
@@ -106,9 +108,36 @@ class Model:
         named = zip(self.main.output_names, self.main.outputs, strict=True)
         return tuple(self.main.operands[index].spec(name) for name, index in named)
 
+    # The formats are built on these classes, so they are imported when first used.
+
     @staticmethod
     def from_case(case: Mapping[str, Any]) -> "Model":
         """The model in one parsed line of a case file. Input and expected values are not needed."""
         from nnservice.model.cases import model_of
 
         return model_of(case)
+
+    def to_files(self) -> dict[str, list[Bytes]]:
+        """The pieces of the main file and, if there are large constants, of the weights. These are not copied."""
+        from nnservice.model.serial import to_files
+
+        return to_files(self)
+
+    @staticmethod
+    def from_files(files: Files) -> "Model":
+        """Parse, without validating. Large constants are views of the weights file."""
+        from nnservice.model.serial import from_files
+
+        return from_files(files)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one self-contained `.nnapi` file, which `load` and `Client.prepare` both read."""
+        from nnservice.model.serial import save
+
+        save(self, path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Model":
+        from nnservice.model.serial import load
+
+        return load(path)
