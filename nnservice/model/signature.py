@@ -2,8 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from nnservice.errors import InvalidArgument
+from nnservice.memory.wire import STAGED, Argument
 from nnservice.numerics.elements import ElementType, Shape
+from nnservice.v1 import service_pb2 as pb
+
+_UNKNOWN_ROOM = 1 << 16
+_LARGEST_GUESS = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -32,3 +39,67 @@ class TensorSpec:
     def __str__(self) -> str:
         extents = "..." if self.shape is None else ", ".join(str(extent) or "?" for extent in self.shape)
         return f"{self.type}[{extents}]"
+
+    def pack(self) -> pb.TensorInfo:
+        shape = self.shape or ()
+        return pb.TensorInfo(
+            name=self.name,
+            type=self.type.value,  # type: ignore[arg-type]
+            shape=[-1 if isinstance(extent, str) else extent for extent in shape],
+            extent_names=[extent if isinstance(extent, str) else "" for extent in shape],
+            unknown_rank=self.shape is None,
+            optional=self.optional,
+            scale=self.scale,
+            zero_point=self.zero_point,
+        )
+
+    @classmethod
+    def unpack(cls, packed: pb.TensorInfo) -> "TensorSpec":
+        extents = zip(packed.shape, packed.extent_names, strict=True)
+        shape = None if packed.unknown_rank else tuple(name if extent < 0 else extent for extent, name in extents)
+        return cls(packed.name, ElementType(packed.type), shape, packed.optional, packed.scale, packed.zero_point)
+
+    def check_shape(self, shape: Shape) -> Shape:
+        """The shape of an argument for this input, which may leave it out if it is fixed."""
+        shape = shape or self.fixed_shape or ()
+        if not self.admits(shape):
+            raise InvalidArgument(f"input {self.name!r} has shape {list(shape)}, but the model takes {self}")
+        return shape
+
+
+class Signature(NamedTuple):
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+    @classmethod
+    def unpack(cls, info: pb.ModelInfo) -> "Signature":
+        return cls(tuple(map(TensorSpec.unpack, info.inputs)), tuple(map(TensorSpec.unpack, info.outputs)))
+
+    def size_outputs(self, inputs: Sequence[Argument], outputs: Sequence[Argument]) -> tuple[Argument, ...]:
+        """Give each staged output the room that it probably needs; a wrong guess costs one repeated run."""
+        named = {
+            name: extent
+            for spec, argument in zip(self.inputs, inputs, strict=True)
+            for name, extent in zip(spec.shape or (), argument.shape, strict=False)
+            if name and isinstance(name, str)
+        }
+        unknown = max(_UNKNOWN_ROOM, min(max((argument.length for argument in inputs), default=0), _LARGEST_GUESS))
+
+        def room(spec: TensorSpec, element: ElementType) -> int:
+            shape = [named.get(extent, -1) if isinstance(extent, str) else extent for extent in spec.shape or ()]
+            if spec.shape is None or -1 in shape or element is ElementType.STRING:
+                return unknown
+            return element.nbytes(shape) if spec.fixed_shape else min(element.nbytes(shape), _LARGEST_GUESS)
+
+        return tuple(
+            output._replace(length=room(spec, output.type)) if output.pool == STAGED else output
+            for spec, output in zip(self.outputs, outputs, strict=True)
+        )
+
+
+def index_of(specs: Sequence[TensorSpec], name: object, role: str) -> int:
+    for index, spec in enumerate(specs):
+        if spec.name == name:
+            return index
+    known = ", ".join(repr(spec.name) for spec in specs) or "none"
+    raise InvalidArgument(f"the model has no {role} {name!r}; its {role}s are {known}")

@@ -1,0 +1,266 @@
+"""The caller's end of a burst channel, with pools to stage tensors in. Clients and the daemon both execute by it."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Sequence
+from time import monotonic
+from typing import NamedTuple, Protocol
+
+from nnservice.errors import Cancelled, MissedDeadline, WorkerLost
+from nnservice.memory import packets
+from nnservice.memory.layout import Arguments, Layout, Placed
+from nnservice.memory.pool import ALIGNMENT, Mapping, create_ashmem
+from nnservice.memory.receiver import Receiver
+from nnservice.memory.wire import STAGED, unpack_error
+from nnservice.numerics.elements import ByteOrder
+from nnservice.v1 import execution_pb2 as pb
+
+_MAX_LAYOUTS = 256
+_MAX_ATTEMPTS = 20
+_SMALLEST_POOL = 4096
+
+
+class Link(Protocol):
+    """How a lane reaches the daemon's tables."""
+
+    def add_pool(self, fd: int, size: int) -> int:
+        """Register an ashmem pool, leaving `fd` to the caller, and return its id."""
+
+    def drop_pool(self, pool: int) -> None: ...
+
+    def open_burst(self, previous: int, deadline: float | None) -> socket.socket:
+        """A new channel, whose first packet will say whether it opened."""
+
+
+class Terms(NamedTuple):
+    """What one execution asks for besides its arguments."""
+
+    deadline: float | None = None  # on time.monotonic()
+    loop_timeout: float | None = None
+    measure: bool = False
+    bind_only: bool = False
+
+    def control(self) -> pb.Control:
+        control = pb.Control(measure=self.measure, bind_only=self.bind_only)
+        if self.deadline is not None:
+            control.timeout_ns = _nanoseconds(time_left(self.deadline) or 0)
+        if self.loop_timeout is not None:
+            control.loop_timeout_ns = _nanoseconds(self.loop_timeout)
+        return control
+
+
+NO_TERMS = Terms()
+
+
+def _nanoseconds(seconds: float) -> int:
+    return max(1, round(min(seconds, 1e9) * 1e9))
+
+
+def time_left(deadline: float | None) -> float | None:
+    if deadline is None:
+        return None
+    if (left := deadline - monotonic()) <= 0:
+        raise MissedDeadline("the deadline passed before the request was served")
+    return min(left, 1e6)  # poll() and locks overflow on longer waits
+
+
+class _Staging:
+    """A pool that is replaced by a larger one when a request outgrows it."""
+
+    def __init__(self, link: Link, order: ByteOrder) -> None:
+        self._link, self._order = link, order
+        self.id = 0
+        self.memory = memoryview(b"")
+
+    def place(self, arguments: Arguments) -> Placed:
+        offsets, end = [], 0
+        for argument in arguments:
+            offsets.append(end)
+            if argument.pool == STAGED:
+                end += argument.length + ALIGNMENT - argument.length % ALIGNMENT
+        if end > len(self.memory):
+            self._replace(max(end, _SMALLEST_POOL, min(len(self.memory) * 3 // 2, end + (64 << 20))))
+        return [
+            (argument._replace(pool=self.id, offset=offset), self.memory[offset : offset + argument.length])
+            if argument.pool == STAGED
+            else (argument, None)
+            for argument, offset in zip(arguments, offsets, strict=True)
+        ]
+
+    def _replace(self, size: int) -> None:
+        self.close()
+        fd = create_ashmem(size)
+        try:
+            memory = Mapping(fd, size, order=self._order).memory
+            self.id, self.memory = self._link.add_pool(fd, size), memory
+        finally:
+            os.close(fd)
+
+    def close(self) -> None:
+        pool, self.id, self.memory = self.id, 0, memoryview(b"")
+        if pool:
+            self._link.drop_pool(pool)
+
+
+class Lane:
+    """One execution at a time. It survives its worker: a channel that closes is replaced and the request repeated."""
+
+    def __init__(self, link: Link, order: ByteOrder, polls: bool = True) -> None:
+        self._link, self._polls = link, polls
+        self._inputs, self._outputs = _Staging(link, order), _Staging(link, order)
+        self._layouts: dict[tuple[Arguments, Arguments], Layout] = {}
+        self._layout_pools = (0, 0)
+        self._room: dict[int, int] = {}  # for outputs that have outgrown what their callers expected
+        self._burst = 0
+        self.channel: socket.socket | None = None
+        self.receiver: Receiver
+        self.cancelled = False
+
+    @property
+    def staged_bytes(self) -> int:
+        return len(self._inputs.memory) + len(self._outputs.memory)
+
+    def known_layout(self, inputs: Arguments, outputs: Arguments) -> Layout | None:
+        return self._layouts.get((inputs, outputs))
+
+    def layout(self, inputs: Arguments, outputs: Arguments) -> Layout:
+        """Valid until the next call for other arguments."""
+        layout = self._layouts.get((inputs, outputs))
+        if layout is None:
+            try:
+                layout = Layout(outputs, self._inputs.place(inputs), self._place_outputs(outputs))
+            finally:
+                self._forget_stale_layouts()
+            self._layouts[inputs, outputs] = layout
+        return layout
+
+    def execute(self, layout: Layout, terms: Terms = NO_TERMS, reply: bytes | None = None) -> None:
+        """Run, and leave the answer in `layout`. Given a reply, go on from an exchange that `send` began.
+
+        Staged outputs grow as needed. Any other that is too small is left for the caller to find in the result.
+        """
+        alone = False
+        for _ in range(_MAX_ATTEMPTS):
+            if reply is None:
+                self.send(layout, terms, alone)
+                reply = self.receive()
+            if not reply:
+                alone = True
+            elif reply == layout.reply or self.settle(layout, reply):
+                return
+            reply = None
+        raise WorkerLost(f"the execution was interrupted {_MAX_ATTEMPTS} times")
+
+    def send(self, layout: Layout, terms: Terms = NO_TERMS, alone: bool = False, fences: Sequence[int] = ()) -> None:
+        for _ in range(_MAX_ATTEMPTS):
+            if channel := self.channel or self._open(terms.deadline):
+                if self.cancelled:
+                    raise Cancelled("the execution was cancelled")
+                message = layout.message
+                if alone or fences or terms is not NO_TERMS:
+                    control = terms.control()
+                    control.alone, control.fenced = alone, bool(fences)
+                    message += pb.Execution(control=control).SerializeToString()  # protobuf merges what is joined
+                try:
+                    channel.send(message)
+                    if fences:
+                        packets.send(channel, b"f", fences)
+                    return
+                except ConnectionError:
+                    self.disconnect()
+                except BaseException:
+                    self.abort()
+                    raise
+        raise WorkerLost(f"{_MAX_ATTEMPTS} workers in a row ended before they took the request")
+
+    def receive(self) -> bytes:
+        """The reply, or nothing if the worker died first."""
+        try:
+            reply = self.receiver.receive()
+        except BaseException:
+            self.abort()
+            raise
+        if not reply:
+            self.disconnect()
+        return reply
+
+    def settle(self, layout: Layout, reply: bytes) -> bool:
+        """Take in a reply. False means that outputs have been given more room, and the run must be repeated."""
+        result = pb.Result.FromString(reply)
+        if result.HasField("error") and result.error.kind != pb.Error.KIND_OUTPUT_INSUFFICIENT_SIZE:
+            raise unpack_error(result.error)
+        short = {index: output.length for index, output in enumerate(result.outputs) if output.insufficient}
+        if not short or not all(map(layout.is_staged, short)):
+            layout.accept(reply, result)
+            return True
+        self._room |= {index: length + min(length // 2, 16 << 20) for index, length in short.items()}
+        try:
+            layout.place_outputs(self._place_outputs(layout.wanted))
+        finally:
+            self._forget_stale_layouts()
+        return False
+
+    def cancel(self) -> None:
+        """From any thread: end the current execution, and refuse others until `cancelled` is cleared."""
+        self.cancelled = True
+        if channel := self.channel:
+            with contextlib.suppress(OSError):
+                channel.shutdown(socket.SHUT_WR)
+
+    def abort(self) -> None:
+        """Give up on the current execution, and return once the worker can no longer write its outputs."""
+        try:
+            with contextlib.suppress(OSError):
+                if self.channel:
+                    self.channel.shutdown(socket.SHUT_WR)
+                    while self.channel.recv(packets.MAX_PACKET):
+                        pass
+        finally:
+            self.disconnect()
+            self._burst = 0
+
+    def disconnect(self) -> None:
+        channel, self.channel = self.channel, None
+        if channel:
+            channel.close()
+
+    def close(self) -> None:
+        self.disconnect()
+        self._layouts.clear()
+        self._inputs.close()
+        self._outputs.close()
+
+    def _open(self, deadline: float | None) -> socket.socket | None:
+        channel = self._link.open_burst(self._burst, deadline)
+        try:
+            self.channel, self.receiver = channel, Receiver(channel, self._polls)
+            # Nothing has been sent yet, so it is safe to give up at the deadline while a worker starts.
+            while not self.receiver.ready(None if deadline is None else 1000 * (time_left(deadline) or 0)):
+                pass
+            if greeting := channel.recv(packets.MAX_PACKET):
+                result = pb.Result.FromString(greeting)
+                self._burst = result.burst
+                if result.HasField("error"):
+                    raise unpack_error(result.error)
+                return channel
+        except ConnectionError:
+            pass
+        except BaseException:
+            self.disconnect()
+            raise
+        self.disconnect()
+        return None
+
+    def _place_outputs(self, outputs: Arguments) -> Placed:
+        roomy = tuple(
+            output._replace(length=max(output.length, self._room.get(index, 0))) if output.pool == STAGED else output
+            for index, output in enumerate(outputs)
+        )
+        return self._outputs.place(roomy)
+
+    def _forget_stale_layouts(self) -> None:
+        pools = (self._inputs.id, self._outputs.id)
+        if pools != self._layout_pools or len(self._layouts) >= _MAX_LAYOUTS:
+            self._layouts.clear()
+            self._layout_pools = pools

@@ -1,0 +1,85 @@
+"""Mapped pools: the memory that a client and a worker share."""
+
+import errno
+import fcntl
+import mmap
+import os
+import weakref
+
+from nnservice.errors import Error, InvalidArgument, ResourceExhausted
+from nnservice.memory.sealed import seals
+from nnservice.numerics.elements import ByteOrder
+
+ASHMEM = "ashmem"
+MMAP_FD = "mmap_fd"
+
+ALIGNMENT = 64
+BUFFER_HEADER = ALIGNMENT
+"""A driver-held buffer's data follows a header whose first byte is 1 while the data is whole."""
+
+
+def storage_error(doing: str, error: OSError) -> Error:
+    exhausted = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EFBIG)
+    return (ResourceExhausted if exhausted else InvalidArgument)(f"cannot {doing}: {error.strerror}")
+
+
+def create_ashmem(size: int) -> int:
+    """A new memfd for the caller to close. Its pages are allocated now, so they are charged to this process."""
+    if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
+        raise ResourceExhausted(f"a pool of {size} bytes is larger than this machine's memory")
+    fd = -1
+    try:
+        fd = os.memfd_create("nnservice-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.posix_fallocate(fd, 0, size)
+        # A peer that shrank the file would turn our next read into SIGBUS.
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+    except OSError as error:
+        if fd >= 0:
+            os.close(fd)
+        raise storage_error(f"allocate a pool of {size} bytes", error) from None
+    return fd
+
+
+class Mapping:
+    """A range of a file, mapped until this and the last view of `memory` are dropped. The caller keeps `fd`."""
+
+    def __init__(self, fd: int, size: int, offset: int = 0, *, writable: bool = True, order: ByteOrder) -> None:
+        self._skipped = offset % mmap.PAGESIZE
+        protection = mmap.PROT_READ | mmap.PROT_WRITE * writable
+        try:
+            self._map = mmap.mmap(fd, self._skipped + size, mmap.MAP_SHARED, protection, offset=offset - self._skipped)
+        except OSError as error:
+            raise storage_error("map the pool", error) from None
+        except (ValueError, OverflowError):
+            raise InvalidArgument(f"the pool's file is shorter than its {size} bytes at offset {offset}") from None
+        status = os.fstat(fd)
+        self.memory = memoryview(self._map)[self._skipped :]
+        self.offset, self.writable, self.order = offset, writable, order
+        self.file = (status.st_dev, status.st_ino)
+        self.fragile = status.st_size > 0 and not seals(fd) & fcntl.F_SEAL_SHRINK
+        """Whether it is a file that can be cut short, or whose disk can fill."""
+        if self.fragile:
+            self._fd = os.dup(fd)
+            weakref.finalize(self, os.close, self._fd)
+
+    def check_size(self) -> None:
+        if self.fragile and (size := self._map.size()) < self.offset + len(self.memory):
+            raise InvalidArgument(f"the pool's file was truncated to {size} bytes")
+
+    def reserve(self, offset: int, length: int) -> None:
+        """Give a range its disk blocks: writing to a hole on a full disk is SIGBUS, not an error."""
+        if self.fragile and length:
+            self.check_size()
+            try:
+                os.posix_fallocate(self._fd, self.offset + offset, length)
+            except OSError as error:
+                raise storage_error("reserve space in the pool's file", error) from None
+
+    def sync(self, offset: int, length: int) -> None:
+        if self.fragile and length:
+            start = self._skipped + offset
+            lead = start % mmap.PAGESIZE
+            try:
+                self._map.flush(start - lead, lead + length)
+            except OSError as error:
+                raise storage_error("sync the pool's file", error) from None
