@@ -14,6 +14,7 @@ from nnservice.numerics.elements import Array, ElementType
 
 # Below this many elements NumPy has finished before ONNX Runtime has bound the arrays.
 ACCELERATED_FROM = 1 << 13
+_TYPES = {2: ElementType.FLOAT16, 4: ElementType.FLOAT32}
 
 
 def cast(source: Array, target: Array) -> None:
@@ -24,12 +25,9 @@ def cast(source: Array, target: Array) -> None:
         np.copyto(target, source, "same_kind")
         return
     binding = session.io_binding()
-    binding.bind_input("x", "cpu", 0, source.dtype, source.shape, source.ctypes.data)
+    binding.bind_cpu_input("x", source)
     binding.bind_output("y", "cpu", 0, target.dtype, target.shape, target.ctypes.data)
     session.run_with_iobinding(binding)
-
-
-_TYPES = {2: ElementType.FLOAT16, 4: ElementType.FLOAT32}
 
 
 @functools.cache

@@ -234,7 +234,7 @@ def _measure(actual: Array, expected: Array, tolerance: Tolerance) -> _Measures:
         finite = np.isfinite(got) & np.isfinite(want)
         distance = np.where(finite, _distance(*_in_one_type(actual, expected)), np.uint64(0))
         # A double cannot tell large 64-bit integers apart, but their distance can.
-        integers = actual.dtype == expected.dtype and not is_float(actual)
+        integers = not is_float(actual) and not is_float(expected)
         error = distance.astype(np.float64) if integers else np.where(finite, np.abs(got - want), 0)
         excess = error - ((tolerance.atol or 0) + (tolerance.rtol or 0) * np.where(finite, np.abs(want), 0))
     close = excess <= 0
@@ -247,17 +247,18 @@ def _measure(actual: Array, expected: Array, tolerance: Tolerance) -> _Measures:
 
 def _in_one_type(actual: Array, expected: Array) -> tuple[Array, Array]:
     """Distances between different types are counted in the coarser of the floats."""
-    if actual.dtype == expected.dtype:
-        return actual, expected
     floats = [array.dtype for array in (actual, expected) if is_float(array)]
-    dtype = min(floats, key=lambda dtype: dtype.itemsize, default=np.dtype(np.int64))
+    if actual.dtype == expected.dtype or not floats:
+        return actual, expected
+    dtype = min(floats, key=lambda dtype: dtype.itemsize)
     return actual.astype(np.float64).astype(dtype), expected.astype(np.float64).astype(dtype)
 
 
 def _distance(actual: Array, expected: Array) -> Array:
     first, second = _rank(actual), _rank(expected)
     # The difference can exceed the signed range; unsigned arithmetic wraps round to the right answer.
-    distance: Array = np.maximum(first, second).astype(np.uint64) - np.minimum(first, second).astype(np.uint64)
+    difference = first.astype(np.uint64) - second.astype(np.uint64)
+    distance: Array = np.where(first >= second, difference, -difference)
     return distance
 
 

@@ -22,16 +22,16 @@ _SMALLEST_NORMAL, _LARGEST = np.uint16(0x0400), np.uint16(0x7BFF)
 _EXTRA_BITS = 13  # FP32 has this many more fraction bits
 _WIDE_EXPONENT = 0x7F800000
 _FLUSHED_BELOW = np.uint32(0x37FFF000).view(np.float32)  # f32tof16 gives zero below this, and a normal number from it
-_BLOCK = 1 << 17  # elements; the passes over one block stay in the processor's cache
+_BLOCK = 1 << 19  # elements; bounds the temporaries. Smaller blocks lose more to calls than they gain from the cache
 
 
 def _has_nan(x: Array) -> bool:
     return bool(np.isnan(x.max()))
 
 
-def _narrow_specials(x: Array, half: Array, quirks: bool = False) -> None:
-    """Write the results of the infinities and NaNs in `x`, whatever the cast made of them."""
-    at = np.flatnonzero(~np.isfinite(x))
+def _narrow_specials(x: Array, half: Array, where: Array, quirks: bool = False) -> None:
+    """Write the results of some infinities and NaNs in `x`, whatever the cast made of them."""
+    at = np.flatnonzero(where)
     special = x[at]
     bits, nan = special.view(np.uint32), np.isnan(special)
     payload = bits >> _EXTRA_BITS & _FRACTION
@@ -45,34 +45,35 @@ def _narrow_specials(x: Array, half: Array, quirks: bool = False) -> None:
 def _narrow_ieee(x: Array, half: Array) -> None:
     cast(x, half)
     if _has_nan(x):
-        _narrow_specials(x, half)
+        _narrow_specials(x, half, np.isnan(x))
 
 
-def _round_ties_away(x: Array, half: Array) -> bool:
-    """Setting the last bit lifts a tie above the midpoint, and moves nothing else across one.
+def _nudge(x: Array) -> Array:
+    """Make ties round away from zero: the last bit lifts them above the midpoint, and nothing else across one.
 
-    It also makes NaNs of infinities. Returns whether `x` holds either.
+    It also turns infinities into NaNs, so one search finds both.
     """
-    nudged = (x.view(np.uint32) | 1).view(np.float32)
-    cast(nudged, half)
-    return _has_nan(nudged)
+    nudged: Array = (x.view(np.uint32) | 1).view(np.float32)
+    return nudged
 
 
 def _float2half(x: Array, half: Array) -> None:
-    if _round_ties_away(x, half):
-        _narrow_specials(x, half)
+    nudged = _nudge(x)
+    cast(nudged, half)
+    if _has_nan(nudged):
+        _narrow_specials(x, half, np.isnan(nudged))
 
 
 def _f32tof16(x: Array, half: Array) -> None:
-    has_specials = _round_ties_away(x, half)
-    bits = half.view(np.uint16)
+    nudged, bits = _nudge(x), half.view(np.uint16)
+    cast(nudged, half)
     magnitude = bits & (_SIGN - 1)
     magnitude.clip(_SMALLEST_NORMAL, _LARGEST, out=magnitude)
-    magnitude *= np.abs(x) >= _FLUSHED_BELOW
+    magnitude *= np.abs(nudged, out=nudged) >= _FLUSHED_BELOW
     bits &= _SIGN
     bits |= magnitude
-    if has_specials:
-        _narrow_specials(x, half, quirks=True)
+    if _has_nan(nudged):
+        _narrow_specials(x, half, np.isnan(nudged), quirks=True)
 
 
 def _widen_ieee(half: Array, x: Array, set_in_nans: int = 0) -> None:
@@ -85,9 +86,11 @@ def _widen_ieee(half: Array, x: Array, set_in_nans: int = 0) -> None:
 
 def _f16tof32(half: Array, x: Array) -> None:
     bits = half.view(np.uint16)
-    flushed = bits * (bits & _EXPONENT != 0)
-    flushed |= bits & _SIGN
-    _widen_ieee(flushed.view(np.float16), x, _QUIET)
+    kept = bits & _EXPONENT
+    kept.clip(np.uint16(0), np.uint16(_FRACTION), out=kept)  # the fraction's mask, or 0 for a subnormal
+    kept |= _SIGN | _EXPONENT
+    kept &= bits
+    _widen_ieee(kept.view(np.float16), x, _QUIET)
 
 
 def _scaled_f32tof16(scale: np.float32, bias: np.float32) -> Kernel:
@@ -152,9 +155,9 @@ def narrow(
     source = _as_array(x)
     if not np.can_cast(source.dtype, np.float64, "same_kind"):
         raise InvalidArgument(f"cannot narrow {source.dtype}: it must be real numbers")
-    result = _checked_out(out, source, ("float16", "uint16"))
+    result = _checked_out(out, source, (np.float16, np.uint16))
     with np.errstate(all="ignore"):
-        if source.dtype.name == "float32":
+        if source.dtype.type is np.float32:
             _apply(kernel, source, _as_halves(result))
         elif mode == "ieee":  # going through float32 would round twice
             _as_halves(result)[...] = source.astype(np.float16)
@@ -172,9 +175,9 @@ def widen(
     """
     kernel = choose_kernel(WIDENING, mode, scale, bias)
     source = _as_array(half)
-    if source.dtype.name not in ("float16", "uint16", "int16"):
+    if source.dtype.type not in (np.float16, np.uint16, np.int16):
         raise InvalidArgument(f"cannot widen {source.dtype}: it must be float16, or bit patterns as uint16")
-    result = _checked_out(out, source, ("float32",))
+    result = _checked_out(out, source, (np.float32,))
     with np.errstate(all="ignore"):
         _apply(kernel, _as_halves(source), result)
     return result
@@ -191,13 +194,14 @@ def _as_halves(array: Array) -> Array:
     return array.view(np.dtype(np.float16).newbyteorder(array.dtype.byteorder))
 
 
-def _checked_out(out: Array | None, source: Array, types: tuple[str, ...]) -> Array:
+def _checked_out(out: Array | None, source: Array, types: tuple[type[np.generic], ...]) -> Array:
     if out is None:
         return np.empty(source.shape, types[0])
     if not isinstance(out, np.ndarray):
         raise InvalidArgument(f"out is a {type(out).__name__}, but must be a NumPy array")
-    if out.dtype.name not in types or out.shape != source.shape:
-        raise InvalidArgument(f"out is {out.dtype.name}{list(out.shape)}, but must be {types[0]}{list(source.shape)}")
+    if out.dtype.type not in types or out.shape != source.shape:
+        wanted = f"{types[0].__name__}{list(source.shape)}"
+        raise InvalidArgument(f"out is {out.dtype.name}{list(out.shape)}, but must be {wanted}")
     if not out.flags.writeable:
         raise InvalidArgument("out is read-only")
     return out
@@ -212,9 +216,7 @@ def _apply(kernel: Kernel, source: Array, target: Array) -> None:
         source = np.array(source, source.dtype.newbyteorder("="), order="C")
     result = np.asarray(target) if _is_plain(target) else np.empty(target.shape, target.dtype.newbyteorder("="))
     flat_source, flat_result = source.reshape(-1), result.reshape(-1)
-    # The IEEE kernels make no temporaries, so all that a small block would bring them is more calls.
-    block = _BLOCK * 8 if kernel in (_narrow_ieee, _widen_ieee) else _BLOCK
-    for start in range(0, source.size, block):
-        kernel(flat_source[start : start + block], flat_result[start : start + block])
+    for start in range(0, source.size, _BLOCK):
+        kernel(flat_source[start : start + _BLOCK], flat_result[start : start + _BLOCK])
     if not _is_plain(target):
         target[...] = result
