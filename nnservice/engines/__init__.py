@@ -1,7 +1,8 @@
 """The engines that run models, behind one interface. Only workers import this package."""
 
+from nnservice.engines.catalogue import installed
 from nnservice.engines.interface import Options, Run, Session, Support
-from nnservice.engines.loading import installed, open_compiled, open_model, open_onnx, supported_operations, warm_up
+from nnservice.engines.loading import open_compiled, open_model, open_onnx, supported_operations, warm_up
 
 __all__ = [
     "Options",

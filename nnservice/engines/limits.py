@@ -1,5 +1,6 @@
 """Limits and failures that all engines share."""
 
+import ctypes
 import re
 from collections.abc import Sequence
 
@@ -11,6 +12,8 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _MAX_MESSAGE = 1000
+
+BAD_INPUTS = "the model cannot run on these inputs"
 
 
 def check_size(name: str, shape: Sequence[int | str], size: int, limit: int) -> None:
@@ -25,3 +28,8 @@ def translate(error: Exception, default: type[Error], context: str, text: str = 
     text = " ".join((text or str(error) or type(error).__name__).split())[:_MAX_MESSAGE]
     exhausted = isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text)
     return (ResourceExhausted if exhausted else default)(f"{context}: {text}")
+
+
+def return_free_memory() -> None:
+    """Loading a model frees several times its size, which glibc would keep for as long as the worker lives."""
+    ctypes.CDLL(None).malloc_trim(0)

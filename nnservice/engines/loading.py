@@ -1,54 +1,109 @@
 """From a model's files to a session."""
 
+import gc
 import importlib
-import importlib.metadata
+from dataclasses import replace
 
 import numpy as np
 import onnx
 
+from nnservice.engines.auto import open_fastest
+from nnservice.engines.catalogue import AUTO, ENGINES, Format, choose, installed
+from nnservice.engines.compiled import Compiled
 from nnservice.engines.interface import Options, Session, Support
+from nnservice.engines.limits import return_free_memory
+from nnservice.engines.onnx_checks import inferred
 from nnservice.engines.onnx_model import OnnxModel
+from nnservice.engines.onnx_support import blame
 from nnservice.errors import Unsupported
-from nnservice.memory.sealed import MAIN, Files
+from nnservice.memory.sealed import Files
+from nnservice.model import Model
 
-
-def installed() -> dict[str, str]:
-    return {"onnxruntime": importlib.metadata.version("onnxruntime"), "reference": onnx.__version__}
-
-
-def _nnapi(files: Files):  # type: ignore[no-untyped-def]
-    package = importlib.import_module("nnservice.model")
-    if hasattr(package, "is_nnapi") and package.is_nnapi(bytes(files[MAIN].view()[:64])):
-        return package.Model.from_files(files)
-    return None
+_LARGE = 1 << 20  # bytes of model, from which loading leaves garbage worth returning
 
 
 def open_model(files: Files, options: Options) -> Session:
-    from nnservice.engines.ort import OrtSession
+    """The files must stay open for as long as the session is used."""
+    if options.engine == AUTO:
+        session = open_fastest(files, options, lambda chosen: _open(files, chosen))
+        gc.collect()  # the losers
+    else:
+        session = _open(files, options)
+    if sum(file.size for file in files.values()) >= _LARGE:
+        return_free_memory()
+    return session
 
-    if (model := _nnapi(files)) is not None:
-        session: Session = importlib.import_module("nnservice.engines.nnapi").open_nnapi(model, options, open_onnx)
-        return session
-    return OrtSession(OnnxModel.read(files, options.max_tensor_bytes), options)
+
+def _open(files: Files, options: Options) -> Session:
+    kind = Format.of(files)
+    engine = choose(kind, options)
+    if kind is Format.NNAPI:
+        return importlib.import_module("nnservice.engines.nnapi").open_nnapi(
+            Model.from_files(files), options, open_onnx
+        )
+    if kind is Format.ONNX:
+        model = OnnxModel.read(files, options.max_tensor_bytes)
+        session = _open_onnx(model, options)
+        session.reason = "; ".join(filter(None, [session.reason, model.note]))
+    else:
+        session = engine.load().open_native(files, options)
+    return session
 
 
 def open_onnx(proto: onnx.ModelProto, options: Options) -> Session:
-    from nnservice.engines.ort import OrtSession
+    """For a graph that we made ourselves, and so need not check."""
+    return _open_onnx(OnnxModel(proto), options)
 
-    return OrtSession(OnnxModel(proto), options)
 
-
-def supported_operations(files: Files, options: Options) -> list[Support]:
-    if (model := _nnapi(files)) is not None:
-        return list(importlib.import_module("nnservice.engines.nnapi").supported_nnapi(model, options))
-    open_model(files, options)
-    return [Support(node.op_type, True) for node in OnnxModel.read(files, options.max_tensor_bytes).proto.graph.node]
+def _open_onnx(model: OnnxModel, options: Options) -> Session:
+    engine = choose(Format.ONNX, options)
+    module = importlib.import_module("nnservice.engines.ort_fallback") if engine.module == "ort" else engine.load()
+    session: Session = module.open_onnx(model, options)
+    return session
 
 
 def open_compiled(files: Files, options: Options) -> Session:
-    raise Unsupported("no engine exports yet")
+    """Load what `Session.export` gave. The files say which engine; the options must otherwise be the same."""
+    compiled = Compiled(files)
+    options = replace(options, engine=compiled.engine)
+    if compiled.source:
+        session = open_model(compiled.source, options)
+    else:
+        session = choose(ENGINES[compiled.engine].formats[0], options).load().open_compiled(compiled, options)
+    session.reason = compiled.reason
+    return session
+
+
+def supported_operations(files: Files, options: Options) -> list[Support]:
+    """One answer for each operation of the main graph. All are yes only if `open_model` would succeed."""
+    options = replace(options, engine="") if options.engine == AUTO else options
+    kind = Format.of(files)
+    engine = choose(kind, options)
+    if kind is Format.NNAPI:
+        return importlib.import_module("nnservice.engines.nnapi").supported_nnapi(Model.from_files(files), options)
+    model = OnnxModel.read(files, options.max_tensor_bytes) if kind is Format.ONNX else None
+    try:
+        _open_onnx(model, options) if model else _open(files, options)
+        refusal = ""
+    except Unsupported as error:
+        refusal = str(error)
+    if model and refusal:
+        answers = blame(model.proto, refusal, lambda proto: open_onnx(proto, options))
+    else:
+        names = [node.op_type for node in model.proto.graph.node] if model else engine.load().operations(files)
+        blamed = {name for name in names if name in refusal} or set(names if refusal else ())
+        answers = [Support(name, name not in blamed, refusal if name in blamed else "") for name in names]
+    if refusal and not answers:
+        raise Unsupported(refusal)
+    return answers
 
 
 def warm_up() -> None:
-    text = '<ir_version: 10, opset_import: ["": 21]> g (float[1] x) => (float[1] y) { y = Relu(x) }'
-    open_onnx(onnx.parser.parse_model(text), Options()).run([np.zeros(1, np.float32)])
+    """Do once, before workers are forked, what each would otherwise do on its first model. Starts no thread."""
+    info = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy"]
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Relu", ["x"], ["y"])], "warm", info[:1], info[1:])
+    proto = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
+    inferred(proto)
+    installed()
+    run = open_onnx(proto, Options()).bind([np.zeros(1, np.float32)], [lambda shape: np.zeros(shape, np.float32)])
+    run()

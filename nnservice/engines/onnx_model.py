@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from nnservice.engines.limits import check_size
+from nnservice.engines.onnx_checks import inferred
 from nnservice.errors import InvalidModel, MissingFiles, Unsupported
 from nnservice.memory.sealed import MAIN, Files, SealedFile
 from nnservice.model.signature import TensorSpec
@@ -30,7 +31,7 @@ PACKED_BITS = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class OnnxModel:
     proto: ModelProto
     data: dict[str, memoryview] = field(default_factory=dict)
@@ -48,12 +49,15 @@ class OnnxModel:
             proto = ModelProto()
         if not proto.HasField("graph"):
             raise InvalidModel("the model is damaged, or is not ONNX, .tflite, OpenVINO XML or a saved NNAPI graph")
+        if not all(isinstance(value.name, str) for value in (*proto.graph.input, *proto.graph.output)):
+            raise InvalidModel("the name of one of the ONNX graph's inputs or outputs is not UTF-8")
         if not proto.graph.output:
             raise InvalidModel("the ONNX graph has no outputs")
-        _check_sizes(proto, max_tensor_bytes)
+        _check_constants(proto, max_tensor_bytes)
         _refuse_paths(proto)
-        data = _resolve_external_data(proto, files)
+        data = resolve_external_data(proto, files)
         note = _unzip_maps(proto.graph)
+        _check_values(inferred(proto), max_tensor_bytes)
         return cls(proto, data or {}, files[MAIN] if data is None and not note else None, note)
 
     @functools.cached_property
@@ -72,7 +76,7 @@ class OnnxModel:
     def outputs(self) -> tuple[TensorSpec, ...]:
         values = self.proto.graph.output
         if not all(value.type.WhichOneof("value") for value in values):
-            values = onnx.shape_inference.infer_shapes(self.proto).graph.output
+            values = inferred(self.proto).graph.output
         return tuple(describe("output", value) for value in values)
 
     def outputs_are_computed(self) -> bool:
@@ -80,6 +84,10 @@ class OnnxModel:
         graph = self.proto.graph
         computed = {name for node in graph.node if node.op_type != "Constant" for name in node.output}
         return len(computed & {value.name for value in graph.output}) == len(graph.output)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(_stored_size(tensor.data_type, tensor.dims) for tensor in self.proto.graph.initializer)
 
     def external_bytes(self, tensor: TensorProto) -> memoryview:
         entries = _entries(tensor)
@@ -166,10 +174,13 @@ def _stored_size(data_type: int, dims: Iterable[int]) -> int:
     return (math.prod(dims) * bits + 7) // 8
 
 
-def _check_sizes(proto: ModelProto, limit: int) -> None:
+def _check_constants(proto: ModelProto, limit: int) -> None:
     for constant in _constants(proto):
         tensor = constant if isinstance(constant, TensorProto) else constant.values
         check_size(tensor.name, constant.dims, _stored_size(tensor.data_type, constant.dims), limit)
+
+
+def _check_values(proto: ModelProto, limit: int) -> None:
     for graph in _graphs(proto):
         for value in (*graph.input, *graph.output, *graph.value_info):
             tensor_type = value.type.tensor_type
@@ -192,7 +203,7 @@ def _entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
-def _resolve_external_data(proto: ModelProto, files: Files) -> dict[str, memoryview] | None:
+def resolve_external_data(proto: ModelProto, files: Files) -> dict[str, memoryview] | None:
     """Copy external tensors into the model, but point large initialisers at names of our own. None if it has none."""
     external = [tensor for tensor in _tensors(proto) if tensor.data_location == TensorProto.EXTERNAL]
     if not external:

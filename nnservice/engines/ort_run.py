@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import onnxruntime
 from onnxruntime.capi import _pybind_state as ort
 
 from nnservice.engines.interface import Run, Slot
-from nnservice.engines.limits import translate
+from nnservice.engines.limits import BAD_INPUTS, translate
 from nnservice.engines.onnx_model import PACKED_BITS
 from nnservice.engines.shapes import ShapeOracle
 from nnservice.errors import Cancelled, Error, InvalidArgument, Unsupported
@@ -32,9 +33,10 @@ def explain(error: Exception, default: type[Error], context: str) -> Error:
 
 class OrtRun(Run):
     def __init__(
-        self, session: Any, oracle: ShapeOracle, inputs: Sequence[Array | None], slots: Sequence[Slot]
+        self, session: Any, weights: object, oracle: ShapeOracle, inputs: Sequence[Array | None], slots: Sequence[Slot]
     ) -> None:
         self._session, self._oracle, self._inputs, self._slots = session, oracle, inputs, slots
+        self._weights = weights  # the session reads this mapping, but does not keep it alive
         self._given = [(spec, array) for spec, array in zip(oracle.inputs, inputs, strict=True) if array is not None]
         self._options = ort.RunOptions()
         self._execute = session.run_with_iobinding
@@ -78,7 +80,10 @@ class OrtRun(Run):
         names = [spec.name for spec in outputs]
         try:
             if all(map(in_numpy, outputs)):
-                feeds = {spec.name: array if in_numpy(spec) else _wrap(spec, array) for spec, array in self._given}
+                feeds = {
+                    spec.name: array if in_numpy(spec) else onnxruntime.OrtValue(_wrap(spec, array))
+                    for spec, array in self._given
+                }
                 results: list[Array] = self._session.run(names, feeds, self._options)
                 return results
             feeds = {spec.name: _wrap(spec, array) for spec, array in self._given}
@@ -87,7 +92,7 @@ class OrtRun(Run):
         except Exception as error:
             if self._options.terminate:
                 raise Cancelled("the execution was cancelled") from None
-            raise explain(error, InvalidArgument, "the model cannot run on these inputs") from None
+            raise explain(error, InvalidArgument, BAD_INPUTS) from None
 
 
 def in_numpy(spec: TensorSpec) -> bool:

@@ -9,25 +9,27 @@ _REMEMBERED = 1024
 
 
 class ShapeOracle:
-    """Guesses from the signature and from earlier executions, and gives up for good once it has guessed wrong.
+    """Guesses from the signature and from earlier executions, and drops each source once it has misled.
 
     A guess is no promise: a symbolic name can lie, and a shape can depend on the data. The engine must check it.
     """
 
     def __init__(self, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], enabled: bool) -> None:
         self.inputs, self.outputs = inputs, outputs
-        self._enabled = enabled
+        self._enabled = self._names_hold = enabled
         self._seen: dict[tuple[Shape | None, ...], list[Shape]] = {}
 
     def foresee(self, inputs: Sequence[Array | None]) -> list[Shape] | None:
         if not self._enabled:
             return None
-        return self._seen.get(_shapes(inputs)) or self._declared(inputs)
+        return self._seen.get(_shapes(inputs)) or (self._declared(inputs) if self._names_hold else None)
 
     def learn(self, inputs: Sequence[Array | None], results: Sequence[Array]) -> None:
         if not self._enabled:
             return
         key, shapes = _shapes(inputs), [result.shape for result in results]
+        if self._names_hold and self._declared(inputs) != shapes:
+            self._names_hold = False
         if len(self._seen) >= _REMEMBERED:
             self._seen = {}
         if self._seen.setdefault(key, shapes) != shapes:

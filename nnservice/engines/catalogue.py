@@ -1,0 +1,114 @@
+"""Which engines there are, what each reads, and which one a request means."""
+
+import enum
+import functools
+import importlib
+import importlib.metadata
+import importlib.util
+from dataclasses import dataclass
+from types import ModuleType
+
+from nnservice.engines.interface import Options
+from nnservice.errors import InvalidArgument, Unsupported
+from nnservice.memory.sealed import MAIN, Files
+from nnservice.model import is_nnapi
+
+AUTO = "auto"
+
+
+class Format(enum.Enum):
+    ONNX = "ONNX"
+    NNAPI = "NNAPI"
+    TFLITE = ".tflite"
+    IR = "OpenVINO IR"
+
+    @staticmethod
+    def of(files: Files) -> "Format":
+        head = next(files[MAIN].chunks(), b"")[:64]
+        if is_nnapi(head):
+            return Format.NNAPI
+        if head[4:8] == b"TFL3":
+            return Format.TFLITE
+        # No protobuf starts like XML, and ONNX has no mark of its own.
+        return Format.IR if head.removeprefix(b"\xef\xbb\xbf").startswith(b"<") else Format.ONNX
+
+
+@dataclass(frozen=True)
+class Engine:
+    """Its module has `check(options)`, and `open_onnx`, `open_native` and `open_compiled` as its formats require."""
+
+    name: str
+    module: str
+    package: str
+    distribution: str
+    formats: tuple[Format, ...]
+    install: str
+    precisions: tuple[str, ...] = ("",)
+
+    def load(self) -> ModuleType:
+        return importlib.import_module(f"nnservice.engines.{self.module}")
+
+
+_GRAPHS = (Format.ONNX, Format.NNAPI)
+# The first that reads a format is its default.
+ENGINES = {
+    engine.name: engine
+    for engine in (
+        Engine("onnxruntime", "ort", "onnxruntime", "onnxruntime", _GRAPHS, "onnxruntime"),
+        Engine("reference", "reference", "onnx", "onnx", _GRAPHS, "onnx"),
+        Engine("openvino", "openvino", "openvino", "openvino", (*_GRAPHS, Format.IR), "'.[openvino]'", ("", "bf16")),
+        Engine("litert", "litert", "ai_edge_litert", "ai-edge-litert", (Format.TFLITE,), "'.[litert]'"),
+    )
+}
+PRECISIONS = {precision for engine in ENGINES.values() for precision in engine.precisions}
+
+
+@functools.cache
+def _present(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def installed() -> dict[str, str]:
+    """The version of each engine that is installed. It imports none."""
+    return {name: _version(engine) for name, engine in ENGINES.items() if _present(engine.package)}
+
+
+@functools.cache
+def _version(engine: Engine) -> str:
+    try:
+        return importlib.metadata.version(engine.distribution)
+    except importlib.metadata.PackageNotFoundError:  # installed under another name, as onnxruntime-gpu is
+        found = importlib.metadata.packages_distributions().get(engine.package)
+        return importlib.metadata.version(found[0]) if found else "unknown"
+
+
+def candidates(kind: Format, options: Options) -> list[Engine]:
+    """The installed engines that can serve the request, the default first. Never empty."""
+    if options.engine not in ("", AUTO, *ENGINES):
+        raise InvalidArgument(f"there is no engine {options.engine!r}; choose from {', '.join([*ENGINES, AUTO])}")
+    if options.precision not in PRECISIONS:
+        raise InvalidArgument(f"there is no precision {options.precision!r}; give 'bf16', or none for the model's own")
+    readers = [engine for engine in ENGINES.values() if kind in engine.formats]
+    asked = [engine for engine in readers if options.engine in ("", AUTO, engine.name)]
+    if not asked:
+        names = " or ".join(engine.name for engine in readers)
+        raise Unsupported(f"the {options.engine} engine does not read {kind.value} models; use {names}")
+    able = [engine for engine in asked if options.precision in engine.precisions]
+    if not able:
+        raise Unsupported(
+            f"the {asked[0].name} engine has no precision {options.precision!r}; openvino has, for ONNX, NNAPI and IR"
+        )
+    present = [engine for engine in able if _present(engine.package)]
+    if not present:
+        raise Unsupported(
+            f"the {able[0].name} engine is not installed where the daemon runs: "
+            f"run `pip install {able[0].install}` in the nnservice checkout"
+        )
+    return present
+
+
+def choose(kind: Format, options: Options) -> Engine:
+    """The engine that the request means, once its device and precision are known to be there."""
+    engine = candidates(kind, options)[0]
+    engine.load().check(options)
+    return engine
