@@ -43,7 +43,7 @@ class LiteRtSession(Session):
                 raise Unsupported("the .tflite file names other files for its weights: convert it with them inside")
             self.has_resources = not _RESOURCES.isdisjoint(_operator_names(model))
             self.has_variables = _check_tensors(model, first.interpreter, options.max_tensor_bytes)
-            first.interpreter.allocate_tensors()
+            first.core.AllocateTensors()
             inputs, outputs = first.interpreter.get_input_details(), first.interpreter.get_output_details()
             self.inputs, self.outputs = _describe("input", inputs), _describe("output", outputs)
         except Exception as error:
@@ -61,14 +61,14 @@ class LiteRtSession(Session):
     def with_threads(self, threads: int) -> Session | None:
         twin = copy.copy(self)
         twin.threads, twin.idle = threads, [_Instance(self.content, threads)]
-        twin.idle[0].interpreter.allocate_tensors()
+        twin.idle[0].core.AllocateTensors()
         return twin
 
     def optimized(self) -> list[Node]:
         """The file's operations, then a DELEGATE for each part that XNNPACK took over."""
         instance = _Instance(self.content, 1)
-        instance.interpreter.allocate_tensors()
         core = instance.core
+        core.AllocateTensors()
 
         def names(indices: Sequence[int]) -> tuple[str, ...]:
             return tuple(core.TensorName(int(index), 0) or f"tensor{index}" for index in indices if index >= 0)
@@ -101,8 +101,8 @@ class _LiteRtRun(Run):
             core = instance.core
             if instance.shapes != self._shapes:
                 for index, array in self._feeds:
-                    instance.interpreter.resize_tensor_input(index, array.shape)
-                instance.interpreter.allocate_tensors()
+                    core.ResizeInputTensor(index, np.array(array.shape, np.int32), False)
+                core.AllocateTensors()
                 instance.shapes = self._shapes
             if session.has_variables:
                 core.ResetVariableTensors()

@@ -6,11 +6,10 @@ import math
 import os
 import re
 import sys
+import weakref
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -19,6 +18,7 @@ from nnservice.engines.compiled import Compiled, pack
 from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, Node, Options, Run, Session, Slot
 from nnservice.engines.limits import BAD_INPUTS, check_size, translate
 from nnservice.engines.onnx_model import OnnxModel
+from nnservice.engines.saturation import saturates
 from nnservice.engines.trace import trace_event
 from nnservice.errors import Cancelled, Error, InvalidArgument, InvalidModel, Unsupported
 from nnservice.memory.sealed import MAIN, WEIGHTS, Files, SealedFile
@@ -40,6 +40,7 @@ _TYPE_NAMES = {element: name for name, element in _TYPES.items()}
 _NARROWED = (_T.INT64, _T.UINT32, _T.UINT64)  # computed as int32, without a word
 _SOURCE_LINE = re.compile(r"(?:Exception from|failed at) src/\S+:\d+:?")
 _MAX_STREAMS = 4
+_LIGHT_BYTES = 1 << 20  # of all tensors together
 _BLOB = "blob"
 _infer = ov._pyopenvino.InferRequest.infer  # the Python class over it spends 10 µs on inputs that we do not pass
 
@@ -67,11 +68,13 @@ def check(options: Options) -> None:
         raise Unsupported(f"precision 'bf16' needs a device with bfloat16 instructions, and this {device} has none")
 
 
-def _config(options: Options, streams: int = 1) -> dict[str, Any]:
+def _config(options: Options, light: bool) -> dict[str, Any]:
     """Left alone, OpenVINO computes in bfloat16 or float16 where it can, and quantises activations."""
     precision = options.precision or "f32"
     if _device(options) != "CPU":
         return {"INFERENCE_PRECISION_HINT": precision}
+    # A stream runs one execution at a time, and all share the weights. Having several adds 14 µs to each execution.
+    streams = 1 if light else max(1, min(_MAX_STREAMS, len(os.sched_getaffinity(0)) // options.threads))
     return {
         "INFERENCE_PRECISION_HINT": precision,
         "KV_CACHE_PRECISION": precision,
@@ -83,9 +86,9 @@ def _config(options: Options, streams: int = 1) -> dict[str, Any]:
     }
 
 
-def _streams(options: Options) -> int:
-    """A stream runs one execution at a time, and all of a model's streams share its weights."""
-    return max(1, min(_MAX_STREAMS, len(os.sched_getaffinity(0)) // options.threads))
+class _Traits(NamedTuple):
+    in_place: bool  # each output is a node's result, and appears once
+    light: bool  # too quick for executions to be worth overlapping
 
 
 class OpenVinoSession(Session):
@@ -97,11 +100,12 @@ class OpenVinoSession(Session):
         options: Options,
         inputs: tuple[TensorSpec, ...],
         outputs: tuple[TensorSpec, ...],
-        in_place: bool,
+        traits: _Traits,
         backing: object = None,
     ) -> None:
-        self.compiled, self.inputs, self.outputs, self.in_place = compiled, inputs, outputs, in_place
+        self.compiled, self.inputs, self.outputs, self.traits = compiled, inputs, outputs, traits
         self._options, self._backing = options, backing  # the compiled model points into the backing
+        self.blob: SealedFile | None = None
 
     def bind(
         self, inputs: Sequence[Array | None], outputs: Sequence[Slot], loop_timeout: float = DEFAULT_LOOP_TIMEOUT
@@ -112,8 +116,7 @@ class OpenVinoSession(Session):
         return self._again(replace(self._options, threads=threads)) if _device(self._options) == "CPU" else None
 
     def export(self) -> Files | None:
-        with closing(self._blob()) as blob:
-            return pack(self, {_BLOB: blob}, in_place=self.in_place)
+        return pack(self, {_BLOB: self._exported()}, traits=self.traits)
 
     def optimized(self) -> list[Node]:
         def name(port: Any) -> str:
@@ -139,14 +142,18 @@ class OpenVinoSession(Session):
                 clock += events[-1]["dur"]
         return events
 
-    def _blob(self) -> SealedFile:
-        return SealedFile.of([self.compiled.export_model().getbuffer()])
+    def _exported(self) -> SealedFile:
+        """Made once and kept: a model that was imported does not export properly."""
+        if self.blob is None:
+            self.blob = SealedFile.of([self.compiled.export_model().getbuffer()])
+            weakref.finalize(self.blob, os.close, self.blob.fd)
+        return self.blob
 
     def _again(self, options: Options, **config: Any) -> "OpenVinoSession":
+        view = _writable_view(self._exported())
         twin = copy.copy(self)
-        with closing(self._blob()) as blob:
-            twin._options, twin._backing = options, _writable_view(blob)
-        twin.compiled = _import(twin._backing, options, **config)
+        twin._options, twin._backing = options, view
+        twin.compiled = _import(view, options, _config(options, self.traits.light) | config)
         return twin
 
 
@@ -199,7 +206,9 @@ class _OpenVinoRun(Run):
                 if not array.flags.writeable:  # OpenVINO shares only memory that it may write
                     self._staged.append((np.empty_like(array), array))
                 request.set_input_tensor(index, _tensor(array if array.flags.writeable else self._staged[-1][0], spec))
-        shapes = [spec.fixed_shape for spec in session.outputs if spec.type is not _T.STRING and session.in_place]
+        shapes = [
+            spec.fixed_shape for spec in session.outputs if spec.type is not _T.STRING and session.traits.in_place
+        ]
         places = [slot(shape) for slot, shape in zip(self._slots, shapes, strict=False) if shape is not None]
         placed = [place for place in places if place is not None and place.size]
         if len(placed) == len(session.outputs):
@@ -224,10 +233,10 @@ def _writable_view(file: SealedFile) -> Array:
     return np.memmap(file.path, np.uint8, "c")
 
 
-def _import(blob: Any, options: Options, **config: Any) -> Any:
+def _import(blob: Array, options: Options, config: dict[str, Any]) -> Any:
     try:
         tensor = ov.Tensor(blob, shared_memory=True)
-        return _core().import_model(tensor, _device(options), _config(options, _streams(options)) | config)
+        return _core().import_model(tensor, _device(options), config)
     except Exception as error:
         raise _explain(error, InvalidModel, "OpenVINO refuses the compiled model") from None
 
@@ -243,36 +252,33 @@ def _describe(role: str, ports: Sequence[Any], names: Sequence[str]) -> tuple[Te
     return tuple(specs)
 
 
-@functools.cache
-def _eight_bit_kernels_saturate() -> bool:
-    flags = Path("/proc/cpuinfo").read_text()
-    return "sse2" in flags and "vnni" not in flags
-
-
 def _compile(
     model: Any, options: Options, input_names: Sequence[str], output_names: Sequence[str], backing: object = None
 ) -> OpenVinoSession:
     inputs, outputs = _describe("input", model.inputs, input_names), _describe("output", model.outputs, output_names)
+    total = _LIGHT_BYTES if model.is_dynamic() else 0
     for node in model.get_ops():
         for port in node.outputs():
             if (shape := port.get_partial_shape()).is_static:
                 dims = list(shape.to_shape())
                 size = math.prod(dims) * port.get_element_type().bitwidth // 8
                 check_size(node.get_friendly_name(), dims, size, options.max_tensor_bytes)
+                total += size
     sources = [result.input_value(0) for result in model.get_results()]
     computed = {
         (port.get_node().get_name(), port.get_index())
         for port in sources
         if port.get_node().get_type_name() not in ("Parameter", "Constant")
     }
-    config = _config(options, _streams(options))
-    if _device(options) == "CPU" and _eight_bit_kernels_saturate():
+    traits = _Traits(len(computed) == len(sources), total < _LIGHT_BYTES)
+    config = _config(options, traits.light)
+    if _device(options) == "CPU" and saturates():
         config["LP_TRANSFORMS_MODE"] = "NO"  # quantised operations are then computed in float32
     try:
         compiled = _core().compile_model(model, _device(options), config)
     except Exception as error:
         raise _explain(error, Unsupported, "OpenVINO cannot compile the model") from None
-    return OpenVinoSession(compiled, options, inputs, outputs, len(computed) == len(sources), backing)
+    return OpenVinoSession(compiled, options, inputs, outputs, traits, backing)
 
 
 def _names(ports: Sequence[Any], role: str) -> list[str]:
@@ -308,8 +314,7 @@ def open_onnx(source: OnnxModel, options: Options) -> Session:
     inputs, outputs = [spec for spec in source.inputs if not spec.optional], source.outputs
     try:
         model = _core().read_model(_self_contained(source).SerializeToString())
-        ports = {name: port for port in model.inputs for name in port.get_names()}
-        if [ports.get(spec.name) for spec in inputs] != list(model.inputs) or len(model.outputs) != len(outputs):
+        if (len(model.inputs), len(model.outputs)) != (len(inputs), len(outputs)):
             raise ValueError("it reads other inputs or outputs than the graph has")
     except Exception as error:
         raise _explain(error, Unsupported, "OpenVINO cannot read the ONNX model") from None
@@ -335,5 +340,8 @@ def _self_contained(source: OnnxModel) -> onnx.ModelProto:
 
 def open_compiled(compiled: Compiled, options: Options) -> Session:
     blob = _writable_view(compiled.files[_BLOB])
-    in_place = compiled.details["in_place"]
-    return OpenVinoSession(_import(blob, options), options, compiled.inputs, compiled.outputs, in_place, blob)
+    traits = _Traits(*compiled.details["traits"])
+    model = _import(blob, options, _config(options, traits.light))
+    session = OpenVinoSession(model, options, compiled.inputs, compiled.outputs, traits, blob)
+    session.blob = compiled.files[_BLOB]
+    return session

@@ -18,6 +18,7 @@ from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, Node, Options, Run
 from nnservice.engines.limits import return_free_memory
 from nnservice.engines.onnx_model import OnnxModel, resolve_external_data
 from nnservice.engines.ort_run import OrtRun, explain
+from nnservice.engines.saturation import needs_engine_guard, with_unsigned_weights
 from nnservice.engines.shapes import ShapeOracle
 from nnservice.engines.trace import trace_event
 from nnservice.errors import InvalidModel, Unsupported
@@ -38,6 +39,7 @@ class _Loadable:
     graph: bytes | str  # serialised, or a path
     data: dict[str, memoryview]
     optimized: Files | None = None  # the files behind the other two, once the graph has been optimised
+    guarded: bool = False  # whether int8 weights large enough to saturate a kernel are to become uint8
 
     @classmethod
     def mapping(cls, files: Files) -> "_Loadable":
@@ -67,8 +69,7 @@ def _settings(options: Options) -> Any:
         ("load_model_format", "ONNX"),
         ("force_spinning_stop", "1"),
         ("use_external_initializer_file_buffers_directly", "1"),
-        # Without VNNI, uint8 x int8 kernels saturate. This changes only weights large enough for that to happen.
-        ("x64quantprecision", "1"),
+        ("qdq_matmulnbits_accuracy_level", "1"),  # or float activations are quantised to meet 8-bit weights
     ):
         settings.add_session_config_entry(f"session.{key}", value)
     return settings
@@ -78,6 +79,8 @@ def _load(source: _Loadable, options: Options, settings: Any) -> Any:
     chosen = dict(providers(options.device))
     if source.optimized:
         settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    elif source.guarded:
+        settings.add_session_config_entry("session.x64quantprecision", "1")
     if source.data:
         views = list(source.data.values())
         settings.add_external_initializers_from_files_in_memory(list(source.data), views, list(map(len, views)))
@@ -194,7 +197,9 @@ def _shape(found: list[int | str | None], spec: TensorSpec) -> tuple[int | str, 
 
 def open_onnx(model: OnnxModel, options: Options) -> Session:
     inputs, outputs = model.inputs, model.outputs
-    source = _Loadable(model.file.path if model.file else model.proto.SerializeToString(), model.data)
+    model = with_unsigned_weights(model)
+    graph = model.file.path if model.file else model.proto.SerializeToString()
+    source = _Loadable(graph, model.data, guarded=needs_engine_guard(model))
     # External data is mapped as it is. Other weights are moved to where sessions and the cache can share them.
     if not model.data and _on_cpu(options) and model.weight_bytes >= _WORTH_MAPPING:
         source = _optimize(source, options)

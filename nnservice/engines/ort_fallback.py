@@ -96,8 +96,13 @@ def _convert(proto: ModelProto, opset: int, target: int) -> ModelProto:
             raise ValueError("the installed onnx does not know it either")
         kinds = {node.op_type for node in all_nodes(proto) if node.domain in _DEFAULT_DOMAIN}
         if any(onnx.defs.get_schema(kind, opset).since_version > target for kind in kinds):
-            inlined = onnx.inliner.inline_local_functions(proto) if proto.functions else proto
-            return onnx.version_converter.convert_version(inlined, target)
+            if proto.functions:
+                proto = onnx.inliner.inline_local_functions(proto)
+            # An operator too new to have an older form is replaced by the function that defines it.
+            if new := [("", kind) for kind in sorted(kinds) if not onnx.defs.has(kind, target)]:
+                typed = onnx.shape_inference.infer_shapes(proto)
+                proto = onnx.inliner.inline_selected_functions(typed, new, inline_schema_functions=True)
+            return onnx.version_converter.convert_version(proto, target)
     except Exception:
         raise Unsupported(
             f"ONNX Runtime cannot run this model at opset {opset}, and it does not convert to opset {target}"
