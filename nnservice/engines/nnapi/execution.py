@@ -1,0 +1,122 @@
+"""Running a model stage by stage."""
+
+import math
+import time
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, Run, Slot, nowhere
+from nnservice.engines.nnapi.plans import Arrays, Plan, Plans, values_of
+from nnservice.errors import Cancelled, InvalidArgument, MissedDeadline
+from nnservice.numerics.elements import Array
+from nnservice.ops import Program, Stage
+from nnservice.ops.call import fits
+
+
+class Execution(Run):
+    """Also the `Runtime` of the kernels in it."""
+
+    def __init__(self, plans: Plans, inputs: Sequence[Array | None], slots: Sequence[Slot], loop_timeout: float):
+        self._plans, self._inputs, self._loop_timeout = plans, inputs, loop_timeout
+        self._slots = dict(zip(plans.programs[0].graph.outputs, slots, strict=True))
+        self._deadline = math.inf
+        self._cancelled = False
+        self._running: Run | None = None
+
+    def __call__(self) -> Sequence[Array]:
+        try:
+            return self._run(self._plans.programs[0], self._inputs, self._slots)
+        finally:
+            self._running = None
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if running := self._running:
+            running.cancel()
+
+    def check(self) -> None:
+        if self._cancelled:
+            raise Cancelled("the execution was cancelled")
+        if time.monotonic() > self._deadline:
+            raise MissedDeadline(f"a WHILE loop ran past its timeout of {self._loop_timeout:g} s")
+
+    @contextmanager
+    def loop(self) -> Iterator[None]:
+        outer = self._deadline
+        self._deadline = min(outer, time.monotonic() + self._loop_timeout)
+        try:
+            yield
+        finally:
+            self._deadline = outer
+
+    def call(self, subgraph: int, inputs: Sequence[Array]) -> list[Array]:
+        program = self._plans.programs[subgraph]
+        for position, (number, array) in enumerate(zip(program.graph.inputs, inputs, strict=True)):
+            if not fits(operand := program.graph.operands[number], array.shape):
+                where = f"subgraph {subgraph}, input {position} (operand {number})"
+                raise InvalidArgument(f"{where}: is declared as {operand}, but is given shape {list(array.shape)}")
+        return self._run(program, inputs, {})
+
+    def _run(self, program: Program, inputs: Sequence[Array | None], slots: Mapping[int, Slot]) -> list[Array]:
+        arrays = dict(zip(program.graph.inputs, inputs, strict=True))
+        for stage in program.stages:
+            self.check()
+            if stage.is_kernel:
+                arrays.update(self._kernel(program, stage, arrays))
+            else:
+                plan = self._plans.get(program, stage, arrays)
+                arrays.update(plan.constants)
+                arrays.update(zip(plan.outputs, self._segment(plan, arrays, slots), strict=True))
+            for number in stage.spent:
+                del arrays[number]
+        return [array for number in program.graph.outputs if (array := arrays[number]) is not None]
+
+    def _kernel(self, program: Program, stage: Stage, arrays: Arrays) -> dict[int, Array]:
+        (call,) = stage.calls
+        with call.located(InvalidArgument):
+            return call.evaluate(ChainMap(values_of(program, stage, arrays), program.constants), self)
+
+    def _segment(self, plan: Plan, arrays: Arrays, slots: Mapping[int, Slot]) -> Sequence[Array]:
+        self._running = run = plan.bind(arrays, slots)
+        self.check()  # a cancellation may have come too early to find this run
+        return run() if run else ()
+
+
+class Profile(Execution):
+    """One execution in which each stage of the main graph is timed on the inputs that it really gets."""
+
+    def __init__(self, plans: Plans, inputs: Sequence[Array | None], runs: int) -> None:
+        super().__init__(plans, inputs, [nowhere] * len(plans.programs[0].graph.outputs), DEFAULT_LOOP_TIMEOUT)
+        self._runs = runs
+        self._events: list[dict[str, Any]] = []
+        self._end = 0.0  # in microseconds
+        self._nested = False
+
+    def events(self) -> list[dict[str, Any]]:
+        self()
+        return self._events
+
+    def _kernel(self, program: Program, stage: Stage, arrays: Arrays) -> dict[int, Array]:
+        if self._nested:
+            return super()._kernel(program, stage, arrays)
+        self._nested, name = True, str(stage.calls[0].declaration.op)
+        for _ in range(max(self._runs, 1)):
+            start = time.perf_counter()
+            results = super()._kernel(program, stage, arrays)
+            duration = (time.perf_counter() - start) * 1e6
+            self._append([{"name": name, "cat": "kernel", "ph": "X", "ts": 0, "dur": duration, "pid": 0, "tid": 0}])
+        self._nested = False
+        return results
+
+    def _segment(self, plan: Plan, arrays: Arrays, slots: Mapping[int, Slot]) -> Sequence[Array]:
+        if plan.session and not self._nested:
+            self._append(plan.session.profile(plan.feed(arrays), self._runs))
+        return super()._segment(plan, arrays, slots)
+
+    def _append(self, events: Sequence[dict[str, Any]]) -> None:
+        """After those so far, whatever clock they were timed by."""
+        shift = self._end - min((event["ts"] for event in events), default=0)
+        self._events += [{**event, "ts": event["ts"] + shift} for event in events]
+        self._end = max((event["ts"] + shift + event.get("dur", 0) for event in events), default=self._end)
