@@ -18,6 +18,7 @@ from nnservice.memory.sealed import SAMPLES, Files
 from nnservice.model.signature import TensorSpec
 from nnservice.numerics.compare import Tolerance, compare, is_float
 from nnservice.numerics.elements import Array, ElementType, native
+from nnservice.numerics.samples import generate
 
 _TRIAL_SECONDS = 0.5  # for the timing of all engines together
 _SLOWEST_RUN = 3.0  # seconds; a first run is cancelled after this
@@ -163,19 +164,8 @@ def _guesses(specs: Sequence[TensorSpec]) -> list[Inputs]:
             for spec in specs
         ]
         if sum(spec.type.nbytes(shape) for spec, shape in zip(specs, shapes, strict=True)) <= _LARGEST_GUESS:
-            guesses.append([_generate(spec, shape, integer) for spec, shape in zip(specs, shapes, strict=True)])
+            guesses.append([generate(spec.type, shape, integer) for spec, shape in zip(specs, shapes, strict=True)])
     return guesses
-
-
-def _generate(spec: TensorSpec, shape: tuple[int, ...], integer: int) -> Array | None:
-    random, dtype = np.random.default_rng(0), spec.type.dtype
-    if spec.type is ElementType.STRING:
-        return np.full(shape, "a", object)
-    if "float" in dtype.name:
-        return np.asarray(random.random(shape, np.float32), dtype)
-    if spec.type in (ElementType.UINT8, ElementType.INT8) and integer:
-        return random.integers(0, 256, shape, np.uint8).view(dtype)
-    return np.full(shape, integer, dtype)  # likely an index, a length or a mask
 
 
 class _Chosen(Session):

@@ -123,14 +123,17 @@ class _LiteRtRun(Run):
         indices = self._session.output_indices
         if self._placed:
             for index, placed in zip(indices, self._placed):  # noqa: B905 - the keyword costs 0.2 µs
-                found = core.tensor(core, index)
+                try:
+                    found = core.tensor(core, index)
+                except ValueError:  # it is empty
+                    break
                 if found.shape != placed.shape:
                     break
                 placed[...] = found
             else:
                 return self._placed
             self._placed, self._slots = [], ()  # the shapes depend on the data
-        results: list[Array] = [core.GetTensor(index, 0) for index in indices]
+        results = [_read(core, index, spec) for index, spec in zip(indices, self._session.outputs, strict=True)]
         if self._strings:
             return [_decoded(result) for result in results]
         places = [slot(result.shape) for slot, result in zip(self._slots, results, strict=False)]
@@ -139,6 +142,13 @@ class _LiteRtRun(Run):
             return results
         self._placed = [place for place in places if place is not None]
         return self._collect(core)
+
+
+def _read(core: Any, index: int, spec: TensorSpec) -> Array:
+    """LiteRT refuses to read an empty tensor."""
+    shape = core.TensorSize(index, 0)
+    array: Array = core.GetTensor(index, 0) if shape.all() else np.empty(shape, spec.type.dtype)
+    return array
 
 
 def _encoded(array: Array) -> Array:

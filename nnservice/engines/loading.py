@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
+from nnservice.engines import nnapi
 from nnservice.engines.auto import open_fastest
 from nnservice.engines.catalogue import AUTO, ENGINES, Format, choose, installed
 from nnservice.engines.compiled import Compiled
@@ -38,9 +39,7 @@ def _open(files: Files, options: Options) -> Session:
     kind = Format.of(files)
     engine = choose(kind, options)
     if kind is Format.NNAPI:
-        return importlib.import_module("nnservice.engines.nnapi").open_nnapi(
-            Model.from_files(files), options, open_onnx
-        )
+        return nnapi.open_nnapi(Model.from_files(files), options, open_onnx)
     if kind is Format.ONNX:
         model = OnnxModel.read(files, options.max_tensor_bytes)
         session = _open_onnx(model, options)
@@ -80,7 +79,7 @@ def supported_operations(files: Files, options: Options) -> list[Support]:
     kind = Format.of(files)
     engine = choose(kind, options)
     if kind is Format.NNAPI:
-        return importlib.import_module("nnservice.engines.nnapi").supported_nnapi(Model.from_files(files), options)
+        return nnapi.supported_nnapi(Model.from_files(files), options)
     model = OnnxModel.read(files, options.max_tensor_bytes) if kind is Format.ONNX else None
     try:
         _open_onnx(model, options) if model else _open(files, options)

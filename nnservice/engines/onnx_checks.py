@@ -58,10 +58,10 @@ def validate(proto: ModelProto) -> None:
         )
     bare = skeleton(proto)
     try:
-        onnx.shape_inference.infer_shapes(bare, check_type=True, strict_mode=True)
         for value in (*bare.graph.input, *bare.graph.output):
             value.type.tensor_type.shape.SetInParent()  # the checker wants a rank and a type; engines do not
             value.type.tensor_type.elem_type = value.type.tensor_type.elem_type or onnx.TensorProto.FLOAT
         onnx.checker.check_model(bare)
+        onnx.shape_inference.infer_shapes(skeleton(proto), check_type=True, strict_mode=True)
     except Exception as error:
         raise translate(error, InvalidModel, "the ONNX model is invalid") from None

@@ -164,6 +164,8 @@ class _OpenVinoRun(Run):
         self._cancelled = False
         self._narrowed = [(s, x) for s, x in zip(session.inputs, inputs, strict=True) if s.type in _NARROWED and x.size]
         self._staged: list[tuple[Array, Array]] = []
+        self._strings = [index for index, spec in enumerate(session.inputs) if spec.type is _T.STRING]
+        self._share = all(spec.type is not _T.STRING for spec in session.outputs)  # or it warns that it cannot
         self._states: list[Any] = []
         self._placed: list[Array] = []
 
@@ -182,7 +184,7 @@ class _OpenVinoRun(Run):
                 state.reset()
             if self._cancelled:
                 raise InterruptedError
-            _infer(self.request, {}, True, True)
+            _infer(self.request, {}, self._share, False)
             if self._placed:
                 return self._placed
             return [_array(self.request.get_output_tensor(i), spec) for i, spec in enumerate(self._session.outputs)]
@@ -199,7 +201,6 @@ class _OpenVinoRun(Run):
     def _bind(self) -> None:
         session = self._session
         request = session.compiled.create_infer_request()
-        self._strings = [index for index, spec in enumerate(session.inputs) if spec.type is _T.STRING]
         self._staged = []
         for index, (spec, array) in enumerate(zip(session.inputs, self._inputs, strict=True)):
             if spec.type is not _T.STRING:

@@ -1,6 +1,7 @@
 """Getting a valid ONNX model to run when ONNX Runtime will not take it as it is."""
 
 import functools
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -119,6 +120,7 @@ def _gaps(model: OnnxModel) -> Iterator[str]:
     """What ONNX Runtime accepts, and then computes against the standard or fails to run."""
     if any(spec.type is ElementType.STRING for spec in model.inputs) and not all(map(in_numpy, model.outputs)):
         yield "string inputs beside outputs of a type that NumPy lacks"
+    vectors = functools.cache(lambda: _vectors(model))
     for node in all_nodes(model.proto):
         if node.op_type == "AveragePool" and any(step > 1 for step in _attribute(node, "dilations").ints):
             if _attribute(node, "auto_pad").s.startswith(b"SAME"):
@@ -127,7 +129,7 @@ def _gaps(model: OnnxModel) -> Iterator[str]:
                 yield "a dilated AveragePool with ceil_mode and count_include_pad"
         elif node.op_type == "MaxUnpool" and len(_attribute(node, "kernel_shape").ints) > 3:
             yield "a MaxUnpool of over three dimensions"
-        elif node.op_type == "ConvInteger" and len(node.input) > 3 and _is_vector(model, node.input[3]):
+        elif node.op_type == "ConvInteger" and len(node.input) > 3 and node.input[3] in vectors():
             yield "a ConvInteger with a zero point for each channel"
 
 
@@ -135,6 +137,8 @@ def _attribute(node: NodeProto, name: str) -> onnx.AttributeProto:
     return next((attribute for attribute in node.attribute if attribute.name == name), onnx.AttributeProto())
 
 
-def _is_vector(model: OnnxModel, name: str) -> bool:
-    shapes = [tuple(tensor.dims) for tensor in model.proto.graph.initializer if tensor.name == name]
-    return any(shape not in (None, (), (1,)) for shape in (*shapes, *(s.shape for s in model.inputs if s.name == name)))
+def _vectors(model: OnnxModel) -> set[str]:
+    """The constants and inputs known to have more than one element."""
+    shapes = {tensor.name: tuple(tensor.dims) for tensor in model.proto.graph.initializer}
+    shapes |= {spec.name: spec.fixed_shape or () for spec in model.inputs}
+    return {name for name, shape in shapes.items() if math.prod(shape) > 1}

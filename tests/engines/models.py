@@ -52,7 +52,7 @@ class Slots(list):
 
 
 def tflite(tensors, operators, inputs, outputs, edit=None):
-    """Tensors are (name, shape, TensorType's name, constant or None); operators are (name, inputs, outputs, options)."""
+    """Tensors are (name, shape, type, constant or None), and operators (name, inputs, outputs, options)."""
     model, graph = tfl.ModelT(), tfl.SubGraphT()
     model.version, model.subgraphs, model.buffers, model.operatorCodes = 3, [graph], [tfl.BufferT()], []
     graph.tensors, graph.operators, graph.inputs, graph.outputs = [], [], inputs, outputs
