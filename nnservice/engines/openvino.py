@@ -68,13 +68,13 @@ def check(options: Options) -> None:
         raise Unsupported(f"precision 'bf16' needs a device with bfloat16 instructions, and this {device} has none")
 
 
-def _config(options: Options, light: bool) -> dict[str, Any]:
+def _config(options: Options, serial: bool) -> dict[str, Any]:
     """Left alone, OpenVINO computes in bfloat16 or float16 where it can, and quantises activations."""
     precision = options.precision or "f32"
     if _device(options) != "CPU":
         return {"INFERENCE_PRECISION_HINT": precision}
     # A stream runs one execution at a time, and all share the weights. Having several adds 14 µs to each execution.
-    streams = 1 if light else max(1, min(_MAX_STREAMS, len(os.sched_getaffinity(0)) // options.threads))
+    streams = 1 if serial else max(1, min(_MAX_STREAMS, len(os.sched_getaffinity(0)) // options.threads))
     return {
         "INFERENCE_PRECISION_HINT": precision,
         "KV_CACHE_PRECISION": precision,
@@ -88,7 +88,7 @@ def _config(options: Options, light: bool) -> dict[str, Any]:
 
 class _Traits(NamedTuple):
     in_place: bool  # each output is a node's result, and appears once
-    light: bool  # too quick for executions to be worth overlapping
+    serial: bool  # executions take turns on one stream
 
 
 class OpenVinoSession(Session):
@@ -153,7 +153,7 @@ class OpenVinoSession(Session):
         view = _writable_view(self._exported())
         twin = copy.copy(self)
         twin._options, twin._backing = options, view
-        twin.compiled = _import(view, options, _config(options, self.traits.light) | config)
+        twin.compiled = _import(view, options, _config(options, self.traits.serial) | config)
         return twin
 
 
@@ -257,12 +257,16 @@ def _compile(
     model: Any, options: Options, input_names: Sequence[str], output_names: Sequence[str], backing: object = None
 ) -> OpenVinoSession:
     inputs, outputs = _describe("input", model.inputs, input_names), _describe("output", model.outputs, output_names)
-    total = _LIGHT_BYTES if model.is_dynamic() else 0
+    total, quantized = _LIGHT_BYTES if model.is_dynamic() else 0, False
     for node in model.get_ops():
         for port in node.outputs():
+            element = port.get_element_type()
+            quantized |= node.get_type_name() == "FakeQuantize" or (
+                element.bitwidth <= 8 and element != ov.Type.boolean
+            )
             if (shape := port.get_partial_shape()).is_static:
                 dims = list(shape.to_shape())
-                size = math.prod(dims) * port.get_element_type().bitwidth // 8
+                size = math.prod(dims) * element.bitwidth // 8
                 check_size(node.get_friendly_name(), dims, size, options.max_tensor_bytes)
                 total += size
     sources = [result.input_value(0) for result in model.get_results()]
@@ -271,8 +275,9 @@ def _compile(
         for port in sources
         if port.get_node().get_type_name() not in ("Parameter", "Constant")
     }
-    traits = _Traits(len(computed) == len(sources), total < _LIGHT_BYTES)
-    config = _config(options, traits.light)
+    # Streams that share dequantised weights can corrupt them: a quantised MobileNet came out wrong on most loads.
+    traits = _Traits(len(computed) == len(sources), serial=quantized or total < _LIGHT_BYTES)
+    config = _config(options, traits.serial)
     if _device(options) == "CPU" and saturates():
         config["LP_TRANSFORMS_MODE"] = "NO"  # quantised operations are then computed in float32
     try:
@@ -342,7 +347,7 @@ def _self_contained(source: OnnxModel) -> onnx.ModelProto:
 def open_compiled(compiled: Compiled, options: Options) -> Session:
     blob = _writable_view(compiled.files[_BLOB])
     traits = _Traits(*compiled.details["traits"])
-    model = _import(blob, options, _config(options, traits.light))
+    model = _import(blob, options, _config(options, traits.serial))
     session = OpenVinoSession(model, options, compiled.inputs, compiled.outputs, traits, blob)
     session.blob = compiled.files[_BLOB]
     return session
