@@ -1,0 +1,59 @@
+"""The fixtures of tests/conftest.py for the big-endian Python, whose daemon runs outside it on the host."""
+
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+assert sys.byteorder == "big"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    path = Path(__file__).resolve().parents[3] / "shared"
+    return path if path.exists() else pytest.skip("../shared is absent")
+
+
+def _connect(variable):
+    from nnservice import Client
+
+    with Client(os.environ[variable]) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def client():
+    yield from _connect("GUEST_TARGET")
+
+
+@pytest.fixture(scope="session")
+def tcp_client():
+    yield from _connect("GUEST_TCP_TARGET")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def current_onnx():
+    """This Python has onnx 1.17's evaluator over 1.12's schemas. Add what ours relies on; none of it touches bytes."""
+    from onnx import helper
+    from onnx.reference.op_run import _schemas
+    from onnx.reference.ops.op_scan import Scan
+
+    for name in [name for name in _schemas if name.startswith("Reduce") and "_" not in name]:  # `axes` is an input now
+        attributes = {key: value for key, value in _schemas[name].attributes.items() if key != "axes"}
+        _schemas[f"{name}_18"] = SimpleNamespace(attributes=attributes)
+    policy = helper.make_attribute("keep_aspect_ratio_policy", "stretch")
+    added = {policy.name: SimpleNamespace(required=False, default_value=policy)}
+    _schemas["Resize"] = SimpleNamespace(attributes=_schemas["Resize"].attributes | added)
+
+    def scan(self, *inputs, context, **attributes):  # 1.17's takes one state, and hides the graph around its body
+        *states, sequence = inputs
+        every = []
+        for item in sequence:
+            *states, result = self.body.run(None, context | dict(zip(self.input_names, [*states, item], strict=True)))
+            every.append(result)
+        return (*states, np.stack(every))
+
+    Scan.need_context, Scan._run = lambda self: True, scan
