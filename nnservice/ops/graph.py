@@ -14,6 +14,7 @@ from nnservice.ops.value import Value
 
 OPSET = 19
 _IR_VERSION = 9
+_MAX_EMBEDDED = 1 << 30  # bytes of constants in one model, which protobuf limits to 2 GiB
 _SMALL = 64  # bytes up to which equal constants are stored once
 
 Term: TypeAlias = Value | str | Array | np.generic | float | Sequence[int] | None
@@ -52,7 +53,7 @@ class Graph:
         self._memo: dict[Hashable, Any] = {}
         self._transposes: dict[tuple[str, Shape], str] = {}
         self.zero_padded: dict[str, tuple[Value, Sequence[Sequence[int]]]] = {}
-        """Tensors that are another with zeros around it, which a convolution can read in their place."""
+        """Named tensors that are another with zeros around it, which a convolution can read in their place."""
 
     def op(self, kind: str, *inputs: Term, **attributes: Any) -> str:
         return self.multi(kind, 1, *inputs, **attributes)[0]
@@ -71,21 +72,23 @@ class Graph:
 
         The results are the last states, then the first state after every step.
         """
-        given = [self.name(term) for term, _ in (*states, sequence)]
-        first, shapes = len(self._nodes), [shape for _, shape in states]
-        inputs = [f"step{first}.{n}" for n in range(len(given))]
+        # A Loop and not a Scan, whose body OpenVINO does not let read the weights around it.
+        *initial, items = (self.name(term) for term, _ in (*states, sequence))
+        first, shapes, count = len(self._nodes), [shape for _, shape in states], sequence[1][0]
+        index, going, *inputs = (f"step{first}.{n}" for n in range(2 + len(states)))
         outer, self._transposes = self._transposes, {}  # what the step computes is not visible outside it
-        results = step(*inputs)
-        outputs = [self.op("Identity", term) for term in (*results, results[0])]
+        results = step(*inputs, self.op("Gather", items, index))
+        still_going, *outputs = (self.op("Identity", term) for term in (going, *results, results[0]))
         self._transposes = outer
         # The step's nodes also stay in the list, to keep names unique, but nothing there reads them.
         body = helper.make_graph(
             [_proto(*node) for node in self._nodes[first:]],
             f"step{first}",
-            [_info(n, ElementType.FLOAT32, s) for n, s in zip(inputs, [*shapes, sequence[1][1:]], strict=True)],
-            [_info(n, ElementType.FLOAT32, s) for n, s in zip(outputs, [*shapes, shapes[0]], strict=True)],
+            [_info(index, ElementType.INT64, ()), _info(going, ElementType.BOOL, ()), *_floats(inputs, shapes)],
+            [_info(still_going, ElementType.BOOL, ()), *_floats(outputs, [*shapes, shapes[0]])],
         )
-        return self.multi("Scan", len(outputs), *given, body=body, num_scan_inputs=1)
+        *last, every = self.multi("Loop", len(outputs), np.int64(count), np.True_, *initial, body=body)
+        return [*last, self.op("Reshape", every, (count, *shapes[0]))]  # onnx.reference merges the first two axes
 
     def name(self, term: Term) -> str:
         if term is None or isinstance(term, str):
@@ -123,40 +126,49 @@ class Graph:
             return replace(like, shape=shape, data=None, name=term.name, permutation=term.permutation)
         return like.holding(self.name(term), shape)
 
-    # These five move a constant's values at once.
+    # These five move a constant's values at once, and do not call in a transposition that a value owes unless they must.
 
-    def concatenate(self, parts: Sequence[Term], axis: int) -> Term:
+    def concatenate(self, parts: Sequence[Value], axis: int) -> Value:
+        named = next((part for part in parts if part.data is None), None)
         if len(parts) == 1:
             return parts[0]
-        arrays = [data for part in parts if (data := known(part)) is not None]
-        return np.concatenate(arrays, axis) if len(arrays) == len(parts) else self.op("Concat", *parts, axis=axis)
+        if named is None:
+            return parts[0].holding(np.concatenate([part.array for part in parts], axis))
+        name = self.op("Concat", *(part.transposed(named.lying) for part in parts), axis=named.named_axis(axis))
+        return named.renamed(name, {axis: sum(part.shape[axis] for part in parts)})
 
     def reshape(self, x: Term, shape: Sequence[int]) -> Term:
         if isinstance(x, Value) and x.shape == tuple(shape):
             return x
-        if (data := known(x)) is not None:
-            return data.reshape(shape)
-        if isinstance(x, Value) and x.permutation:
-            moved = [axis for axis, extent in zip(x.permutation, x.shape, strict=True) if extent != 1]
-            x = x.name if moved == sorted(moved) else x
-        return self.op("Reshape", x, shape)
+        return self.op("Reshape", x, shape) if (data := known(x)) is None else data.reshape(shape)
 
     def transpose(self, x: Term, order: Sequence[int]) -> Term:
         if isinstance(x, Value):
             return x.transposed(order)
         return self.op("Transpose", x, perm=order) if (data := known(x)) is None else data.transpose(order)
 
-    def take(self, x: Term, indices: Array, axis: int) -> Term:
-        return self.op("Gather", x, indices, axis=axis) if (data := known(x)) is None else data.take(indices, axis)
+    def take(self, x: Value, indices: Array, axis: int) -> Value:
+        """`indices` has rank 1."""
+        if x.data is not None:
+            return x.holding(x.data.take(indices, axis))
+        return x.renamed(self.op("Gather", x.name, indices, axis=x.named_axis(axis)), {axis: indices.size})
 
     def slice(self, x: Term, ranges: dict[int, range]) -> Term:
         """The given indices, which are in bounds and not none, of each given axis."""
         if (data := known(x)) is not None:
             cuts = {axis: slice(r.start, r.stop if r.stop >= 0 else None, r.step) for axis, r in ranges.items()}
             return data[tuple(cuts.get(axis, slice(None)) for axis in range(data.ndim))]
+        if not ranges:
+            return x
         starts, steps = [r.start for r in ranges.values()], [r.step for r in ranges.values()]
         stops = [r.stop if r.stop >= 0 else -(1 << 62) for r in ranges.values()]
-        return self.op("Slice", x, starts, stops, list(ranges), steps) if ranges else x
+        if not isinstance(x, Value):
+            return self.op("Slice", x, starts, stops, list(ranges), steps)
+        name = self.op("Slice", x.name, starts, stops, [x.named_axis(axis) for axis in ranges], steps)
+        return x.renamed(name, {axis: len(taken) for axis, taken in ranges.items()})
+
+    def reshaped(self, x: Value, shape: Shape) -> Value:
+        return self.value(self.reshape(x, shape), x, shape)
 
     def cast(self, x: Term, to: ElementType) -> str:
         return self.op("Cast", x, to=int(to))
@@ -203,8 +215,11 @@ class Graph:
             return real
         return self.op("Clip", real, *((end - like.zero_point) * like.scale for end in (0, 255)))
 
-    def requantize(self, x: Value, like: Value) -> Term:
-        return x if x.quantized_like(like) else self.store(self.real(x), like)
+    def requantize(self, x: Value, like: Value) -> Value:
+        if x.quantized_like(like):
+            return x
+        name = self.name(self.store(self.real(x.transposed(x.lying)), like))
+        return replace(like, shape=x.shape, data=None, name=name, permutation=x.permutation)
 
     def activate(self, x: Term, activation: int, like: Value | None = None) -> Term:
         """On float32, or on values held as `like` is."""
@@ -235,8 +250,8 @@ class Graph:
     def _shift(self, x: Term, zero_from: np.generic, zero_to: np.generic) -> str:
         return self.op("QuantizeLinear", self.op("DequantizeLinear", x, 1.0, zero_from), 1.0, zero_to)
 
-    def finish(self, outputs: Sequence[Value]) -> tuple[onnx.ModelProto, list[Value]]:
-        """The model that computes `outputs`, and those loaded values that it takes as inputs."""
+    def finish(self, outputs: Sequence[Value]) -> tuple[onnx.ModelProto, list[int | Array]]:
+        """The model that computes `outputs`, and what to feed it: operands by number, and the largest constants."""
         names = dict[str, None]()
         for value in outputs:
             signed = value.type.element is ElementType.INT8
@@ -254,16 +269,21 @@ class Graph:
         graph = model.graph
         graph.name = "nnapi"
         graph.node.extend(reversed(nodes))
-        for name, array in self._constants.items():
+        fed, room = list[int | Array](), _MAX_EMBEDDED
+        for name, value in self._inputs.items():
             if name in needed:
-                element = ElementType.of(array.dtype)
+                element = ElementType.UINT8 if value.element is ElementType.BOOL else value.element
+                graph.input.append(_info(name, element, value.shape))
+                fed.append(value.index)
+        for name, array in self._constants.items():
+            if name in needed and array.nbytes > max(room, _SMALL):
+                graph.input.append(_info(name, ElementType.of(array.dtype), array.shape))
+                fed.append(np.require(array, requirements="CA"))
+            elif name in needed:
+                element, room = ElementType.of(array.dtype), room - array.nbytes
                 graph.initializer.add(name=name, data_type=element, dims=array.shape, raw_data=bytes(encode(array)))
-        fed = {name: value for name, value in self._inputs.items() if name in needed}
-        for name, value in fed.items():
-            element = ElementType.UINT8 if value.element is ElementType.BOOL else value.element
-            graph.input.append(_info(name, element, value.shape))
         graph.output.extend(_info(name, v.type.element, v.shape) for name, v in zip(names, outputs, strict=True))
-        return model, list(fed.values())
+        return model, fed
 
 
 def _proto(kind: str, inputs: list[str], outputs: list[str], attributes: dict[str, Any]) -> onnx.NodeProto:
@@ -272,3 +292,7 @@ def _proto(kind: str, inputs: list[str], outputs: list[str], attributes: dict[st
 
 def _info(name: str, element: ElementType, shape: Shape) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, int(element), shape)
+
+
+def _floats(names: Sequence[str], shapes: Sequence[Shape]) -> list[onnx.ValueInfoProto]:
+    return [_info(name, ElementType.FLOAT32, shape) for name, shape in zip(names, shapes, strict=True)]
