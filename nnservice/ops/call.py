@@ -73,14 +73,27 @@ class Call:
         outputs = [
             held(Value.of(s.operand, s.number, shape or ())) for s, shape in zip(self.outputs, shapes, strict=True)
         ]
-        if any(y.size for y in outputs):
-            outputs = self._emit(g, arguments, outputs)
-        else:
+        if not any(y.size for y in outputs):
             outputs = [y.holding(np.zeros(y.shape, y.element.dtype)) for y in outputs]
+        elif self.declaration.pointwise:
+            outputs = [self._emit_pointwise(g, arguments, outputs[0])]
+        else:
+            outputs = self._emit(g, arguments, outputs)
         return {
             slot.number: y.transposed(_TO_NHWC) if _is_nhwc(slot, arguments) else y
             for slot, y in zip(self.outputs, outputs, strict=True)
         }
+
+    def _emit_pointwise(self, g: Graph, arguments: dict[str, Any], y: Value) -> Value:
+        tensors = {slot.param.name: arguments[slot.param.name] for slot in self.inputs if not slot.param.static}
+        leader = next((x for x in tensors.values() if x.permutation and x.shape == y.shape), None)
+        if leader is None:
+            return self._emit(g, arguments, [y])[0]
+        if "axis" in arguments:
+            arguments["axis"] = leader.named_axis(arguments["axis"])
+        for name, x in tensors.items():
+            arguments[name] = g.reshaped(x, (1,) * (y.rank - x.rank) + x.shape).transposed(leader.lying)
+        return self._emit(g, arguments, [y.transposed(leader.lying)])[0].transposed(leader.permutation)
 
     def _emit(self, g: Graph, arguments: dict[str, Any], outputs: list[Value]) -> list[Value]:
         stored = self.declaration.stored

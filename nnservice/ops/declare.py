@@ -143,6 +143,11 @@ class Declaration:
     """Further arguments, each worked out from those before it."""
     stored: bool = False
     """Every tensor reaches the lowering, and leaves it, as it is held."""
+    pointwise: bool = False
+    """It works element by element or along its `axis`, so it is lowered in whatever layout its inputs have."""
+    folds: bool = False
+    """Given constants, the lowering computes its result and emits nothing. Then no engine has to compile anew for each
+    value of a setting that is not constant, such as a slice's start in a loop."""
 
     @functools.cached_property
     def input_forms(self) -> list[tuple[Param, ...]]:
@@ -186,6 +191,10 @@ def operation(op: Op, **declaration: Any) -> Callable[[F], F]:
     called if every output is empty.
     """
     return _declare(op, False, **declaration)
+
+
+def pointwise(op: Op, **declaration: Any) -> Callable[[F], F]:
+    return operation(op, pointwise=True, **declaration)
 
 
 def kernel(op: Op, **declaration: Any) -> Callable[[F], F]:

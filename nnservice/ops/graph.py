@@ -126,7 +126,7 @@ class Graph:
             return replace(like, shape=shape, data=None, name=term.name, permutation=term.permutation)
         return like.holding(self.name(term), shape)
 
-    # These five move a constant's values at once, and do not call in a transposition that a value owes unless they must.
+    # These five move a constant's values at once, and leave owing any transposition that they can.
 
     def concatenate(self, parts: Sequence[Value], axis: int) -> Value:
         named = next((part for part in parts if part.data is None), None)
@@ -278,10 +278,12 @@ class Graph:
         for name, array in self._constants.items():
             if name in needed and array.nbytes > max(room, _SMALL):
                 graph.input.append(_info(name, ElementType.of(array.dtype), array.shape))
-                fed.append(np.require(array, requirements="CA"))
+                fed.append(np.require(array, requirements=["C", "A"]))
             elif name in needed:
-                element, room = ElementType.of(array.dtype), room - array.nbytes
-                graph.initializer.add(name=name, data_type=element, dims=array.shape, raw_data=bytes(encode(array)))
+                room -= array.nbytes
+                graph.initializer.add(
+                    name=name, data_type=ElementType.of(array.dtype), dims=array.shape, raw_data=bytes(encode(array))
+                )
         graph.output.extend(_info(name, v.type.element, v.shape) for name, v in zip(names, outputs, strict=True))
         return model, fed
 

@@ -22,7 +22,7 @@ class Lowered:
     """A stage for one set of shapes. Operands are given by number."""
 
     model: onnx.ModelProto | None
-    inputs: list[int]
+    inputs: list[int | Array]
     outputs: list[int]
     constants: dict[int, Array]
     """The outputs that need no computing."""
@@ -39,6 +39,8 @@ class Stage:
     """What it writes that is needed after it."""
     spent: list[int] = field(default_factory=list)
     """Its inputs that nothing needs after it."""
+    folds: bool = False
+    """Whether it is one operation that is computed by lowering it, on each request, with its inputs as constants."""
     foreseen: bool = True
     """Whether the model alone decides how it is lowered."""
 
@@ -60,7 +62,7 @@ class Stage:
         computed = [value for value in outputs if value.data is None]
         folded = {value.index: _stored(value) for value in outputs if value.data is not None}
         model, fed = g.finish(computed) if computed else (None, [])
-        return Lowered(model, [value.index for value in fed], [value.index for value in computed], folded)
+        return Lowered(model, fed, [value.index for value in computed], folded)
 
 
 def _stored(value: Value) -> Array:
@@ -106,9 +108,10 @@ class Program:
         for call, is_foreseen in zip(calls, foreseen, strict=True):
             variable = [slot for slot in call.inputs if slot.number not in self.constants]
             static = {slot.number for slot in variable if slot.param.static}
-            closed = not stages or stages[-1].is_kernel or len(stages[-1].calls) == MAX_SEGMENT
-            if closed or call.declaration.is_kernel or static & written:
-                stages.append(Stage())
+            folds = call.declaration.folds and bool(static)
+            closed = not stages or stages[-1].is_kernel or stages[-1].folds or len(stages[-1].calls) == MAX_SEGMENT
+            if closed or call.declaration.is_kernel or folds or static & written:
+                stages.append(Stage(folds=folds))
                 written = set()
             stage = stages[-1]
             stage.calls.append(call)

@@ -1,7 +1,7 @@
 """An operand as an operation sees it: with its exact shape, and its data or its name in an ONNX graph."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -80,6 +80,18 @@ class Value:
             data=None if self.data is None else self.data.transpose(order),
             permutation=owed if self.name and owed != tuple(range(self.rank)) else (),
         )
+
+    @property
+    def lying(self) -> list[int]:
+        """The axes in the order that the named tensor has them: transposed by this, the value owes nothing."""
+        return sorted(range(self.rank), key=self.named_axis)
+
+    def named_axis(self, axis: int) -> int:
+        return self.permutation[axis] if self.permutation else axis
+
+    def renamed(self, name: str, extents: Mapping[int, int]) -> "Value":
+        """The tensor `name`, which lies as this one does but has other extents along some axes."""
+        return replace(self, name=name, shape=tuple(extents.get(axis, own) for axis, own in enumerate(self.shape)))
 
     def holding(self, content: "str | Array", shape: Shape | None = None) -> "Value":
         """A value of the same type and quantisation: the named tensor of a graph, or the given stored values."""

@@ -63,7 +63,7 @@ class Execution(Run):
         arrays = dict(zip(program.graph.inputs, inputs, strict=True))
         for stage in program.stages:
             self.check()
-            if stage.is_kernel:
+            if stage.is_kernel or stage.folds:
                 arrays.update(self._kernel(program, stage, arrays))
             else:
                 plan = self._plans.get(program, stage, arrays)
@@ -74,9 +74,11 @@ class Execution(Run):
         return [array for number in program.graph.outputs if (array := arrays[number]) is not None]
 
     def _kernel(self, program: Program, stage: Stage, arrays: Arrays) -> dict[int, Array]:
-        (call,) = stage.calls
+        (call,), values = stage.calls, values_of(program, stage, arrays)
+        if stage.folds:
+            return stage.lower(program.constants, values, InvalidArgument).constants
         with call.located(InvalidArgument):
-            return call.evaluate(ChainMap(values_of(program, stage, arrays), program.constants), self)
+            return call.evaluate(ChainMap(values, program.constants), self)
 
     def _segment(self, plan: Plan, arrays: Arrays, slots: Mapping[int, Slot]) -> Sequence[Array]:
         self._running = run = plan.bind(arrays, slots)

@@ -27,12 +27,12 @@ MAX_SPECIALIZED = 32
 @dataclass(frozen=True)
 class Plan:
     session: Session | None
-    inputs: Sequence[int]
+    inputs: Sequence[int | Array]
     outputs: Sequence[int]
     constants: Mapping[int, Array]
 
     def feed(self, arrays: Arrays) -> list[Array | None]:
-        given = (arrays[number] for number in self.inputs)
+        given = (arrays[source] if isinstance(source, int) else source for source in self.inputs)
         return [array.view(np.uint8) if array is not None and array.dtype == np.bool_ else array for array in given]
 
     def bind(self, arrays: Arrays, slots: Mapping[int, Slot]) -> Run | None:
@@ -107,6 +107,6 @@ def values_of(program: Program, stage: Stage, arrays: Arrays) -> dict[int, Value
     values = dict[int, Value | None]()
     for number in stage.inputs:
         array = arrays[number]
-        data = array if stage.is_kernel or number in stage.static else None
+        data = array if stage.is_kernel or stage.folds or number in stage.static else None
         values[number] = None if array is None else Value.of(program.graph.operands[number], number, array.shape, data)
     return values

@@ -10,7 +10,7 @@ from nnservice.ops.declare import (
     UP_TO_4,
     Quantization,
     float_scalar,
-    operation,
+    pointwise,
     scalar,
     tensor,
 )
@@ -22,14 +22,14 @@ _INPUTS = [tensor("x", rank=UP_TO_4)]
 
 
 def _clamp(op: Op, activation: Activation) -> None:
-    @operation(op, types=FLOAT | QUANT8, inputs=_INPUTS, outputs=[tensor("y", quantization=KEPT)], stored=True)
+    @pointwise(op, types=FLOAT | QUANT8, inputs=_INPUTS, outputs=[tensor("y", quantization=KEPT)], stored=True)
     def clamp(g: Graph, x: Value) -> Term:
         return g.activate(x, activation, x)
 
 
 def _squash(op: Op, kind: str, quantization: Quantization) -> None:
     outputs = [tensor("y", quantization=quantization)]
-    operation(op, types=FLOAT | QUANT8, inputs=_INPUTS, outputs=outputs)(lambda g, x: g.op(kind, x))
+    pointwise(op, types=FLOAT | QUANT8, inputs=_INPUTS, outputs=outputs)(lambda g, x: g.op(kind, x))
 
 
 _clamp(Op.RELU, Activation.RELU)
@@ -39,12 +39,12 @@ _squash(Op.LOGISTIC, "Sigmoid", UNIT)
 _squash(Op.TANH, "Tanh", SIGNED_UNIT)
 
 
-@operation(Op.HARD_SWISH, types=FLOAT | QUANT8, inputs=[X], outputs=[Y])
+@pointwise(Op.HARD_SWISH, types=FLOAT | QUANT8, inputs=[X], outputs=[Y])
 def hard_swish(g: Graph, x: Value) -> Term:
     return g.op("HardSwish", x)
 
 
-@operation(Op.ELU, types=FLOAT, inputs=[X, scalar("alpha", float_scalar)], outputs=[Y])
+@pointwise(Op.ELU, types=FLOAT, inputs=[X, scalar("alpha", float_scalar)], outputs=[Y])
 def elu(g: Graph, x: Value, alpha: float) -> Term:
     if alpha >= 0:
         return g.op("Elu", x, alpha=alpha)
@@ -52,7 +52,7 @@ def elu(g: Graph, x: Value, alpha: float) -> Term:
     return g.op("Add", g.op("Relu", x), g.op("Min", g.op("Mul", g.op("Sub", g.op("Exp", x), 1.0), alpha), 0.0))
 
 
-@operation(
+@pointwise(
     Op.PRELU, types=FLOAT | QUANT8, inputs=[X, tensor("alpha")], outputs=[Y], shape=lambda x, alpha: broadcast(x, alpha)
 )
 def prelu(g: Graph, x: Value, alpha: Value, y: Value) -> Term:

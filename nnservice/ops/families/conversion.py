@@ -6,7 +6,7 @@ import numpy as np
 
 from nnservice.model import Op, OperandType
 from nnservice.numerics.elements import ElementType
-from nnservice.ops.declare import FLOAT, INT, QUANT8, TENSORS, UP_TO_4, T, Types, operation, tensor
+from nnservice.ops.declare import FLOAT, INT, QUANT8, TENSORS, UP_TO_4, T, Types, pointwise, tensor
 from nnservice.ops.graph import Graph, Term
 from nnservice.ops.value import Value
 
@@ -17,7 +17,7 @@ def cast_types(kind: OperandType) -> Types:
     return _CONVERTIBLE if kind in _CONVERTIBLE else frozenset({kind})
 
 
-@operation(
+@pointwise(
     Op.CAST,
     types=TENSORS - {T.TENSOR_QUANT8_SYMM_PER_CHANNEL},
     inputs=[tensor("x")],
@@ -32,13 +32,13 @@ def cast(g: Graph, x: Value, y: Value) -> Term:
     return g.cast(x, y.element)
 
 
-@operation(Op.QUANTIZE, types=FLOAT, inputs=[tensor("x")], outputs=[tensor("y", QUANT8, stored=True)])
+@pointwise(Op.QUANTIZE, types=FLOAT, inputs=[tensor("x")], outputs=[tensor("y", QUANT8, stored=True)])
 def quantize(g: Graph, x: Value, y: Value) -> Term:
     # ONNX rounds ties to even. A scale smaller in its last place sends them away from zero, as NNAPI does.
     return g.store(g.saturate(x, y), replace(y, scale=y.scale * (1 - float(np.finfo(np.float32).eps))))
 
 
-@operation(
+@pointwise(
     Op.DEQUANTIZE,
     types=QUANT8 | {T.TENSOR_QUANT8_SYMM, T.TENSOR_QUANT8_SYMM_PER_CHANNEL},
     inputs=[tensor("x", rank=UP_TO_4, stored=True)],

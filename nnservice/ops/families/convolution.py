@@ -219,8 +219,7 @@ def fully_connected_shape(x: Value, weights: Value, bias: Value) -> Shape:
     shape=fully_connected_shape,
 )
 def fully_connected(g: Graph, x: Value, weights: Value, bias: Value, y: Value) -> Term:
-    shape = y.shape[0], weights.shape[1]
-    rows = g.value(g.reshape(x, shape), x, shape)
+    rows = g.reshaped(x, (y.shape[0], weights.shape[1]))
     return g.op("Gemm", g.real(rows), _real_weights(g, weights), _real_bias(g, x, weights, bias), transB=1)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from nnservice.model import Activation, Op
 from nnservice.numerics.elements import ElementType, Shape
-from nnservice.ops.declare import ACTIVATION, BOOL, FLOAT, INT, QUANT8, UP_TO_4, Types, operation, tensor
+from nnservice.ops.declare import ACTIVATION, BOOL, FLOAT, INT, QUANT8, UP_TO_4, Param, Types, pointwise, tensor
 from nnservice.ops.graph import Graph, Term
 from nnservice.ops.value import Value, require, require_shape
 
@@ -22,12 +22,12 @@ def broadcast(a: Value, b: Value) -> Shape:
     return tuple(q if p == 1 else p for p, q in pairs)
 
 
-def _unary(op: Op, kind: str, types: Types, x: object = X) -> None:
-    operation(op, types=types, inputs=[x], outputs=[Y])(lambda g, x: g.op(kind, x))
+def _unary(op: Op, kind: str, types: Types, x: Param = X) -> None:
+    pointwise(op, types=types, inputs=[x], outputs=[Y])(lambda g, x: g.op(kind, x))
 
 
 def _binary(op: Op, kind: str, types: Types) -> None:
-    operation(op, types=types, inputs=A_AND_B, outputs=[Y], shape=broadcast)(lambda g, a, b: g.op(kind, a, b))
+    pointwise(op, types=types, inputs=A_AND_B, outputs=[Y], shape=broadcast)(lambda g, a, b: g.op(kind, a, b))
 
 
 _unary(Op.ABS, "Abs", FLOAT | INT)
@@ -45,7 +45,7 @@ _binary(Op.MINIMUM, "Min", NUMBERS)
 _binary(Op.POW, "Pow", FLOAT)
 
 
-@operation(Op.RSQRT, types=FLOAT | QUANT8, inputs=[X], outputs=[Y])
+@pointwise(Op.RSQRT, types=FLOAT | QUANT8, inputs=[X], outputs=[Y])
 def rsqrt(g: Graph, x: Value, y: Value) -> Term:
     return g.saturate(g.op("Reciprocal", g.op("Sqrt", x)), y)
 
@@ -71,12 +71,12 @@ _ARITHMETIC = {
     "outputs": [Y],
     "shape": arithmetic_shape,
 }
-operation(Op.ADD, types=NUMBERS, **_ARITHMETIC)(lambda g, a, b: g.op("Add", a, b))
-operation(Op.SUB, types=NUMBERS, **_ARITHMETIC)(lambda g, a, b: g.op("Sub", a, b))
-operation(Op.MUL, types=NUMBERS, check=check_product_scale, **_ARITHMETIC)(lambda g, a, b: g.op("Mul", a, b))
+pointwise(Op.ADD, types=NUMBERS, **_ARITHMETIC)(lambda g, a, b: g.op("Add", a, b))
+pointwise(Op.SUB, types=NUMBERS, **_ARITHMETIC)(lambda g, a, b: g.op("Sub", a, b))
+pointwise(Op.MUL, types=NUMBERS, check=check_product_scale, **_ARITHMETIC)(lambda g, a, b: g.op("Mul", a, b))
 
 
-@operation(Op.DIV, types=FLOAT | INT, **_ARITHMETIC)
+@pointwise(Op.DIV, types=FLOAT | INT, **_ARITHMETIC)
 def div(g: Graph, a: Value, b: Value) -> Term:
     if a.type not in INT:
         return g.op("Div", a, b)
@@ -88,7 +88,7 @@ def div(g: Graph, a: Value, b: Value) -> Term:
 
 
 def _comparison(op: Op, kind: str, negated: bool = False) -> None:
-    @operation(op, types=NUMBERS | BOOL, inputs=A_AND_B, outputs=[tensor("y", BOOL)], shape=broadcast)
+    @pointwise(op, types=NUMBERS | BOOL, inputs=A_AND_B, outputs=[tensor("y", BOOL)], shape=broadcast)
     def compare(g: Graph, a: Value, b: Value) -> Term:
         result = g.op(kind, *(g.cast(x, ElementType.INT32) if x.type in BOOL else x for x in (a, b)))
         return g.op("Not", result) if negated else result
@@ -108,7 +108,7 @@ def select_shape(condition: Value, a: Value, b: Value) -> Shape:
     return condition.shape
 
 
-@operation(
+@pointwise(
     Op.SELECT, types=NUMBERS, inputs=[tensor("condition", BOOL), *A_AND_B], outputs=[Y], shape=select_shape, stored=True
 )
 def select(g: Graph, condition: Value, a: Value, b: Value, y: Value) -> Term:

@@ -16,6 +16,7 @@ from nnservice.ops.declare import (
     float_scalar,
     image,
     operation,
+    pointwise,
     scalar,
     tensor,
     trailing,
@@ -40,7 +41,7 @@ def _logits(g: Graph, x: Value, beta: float, axis: int) -> Term:
     return x if beta == 1 else g.op("Mul", g.op("Sub", x, g.op("ReduceMax", x, [axis])), beta)
 
 
-@operation(
+@pointwise(
     Op.SOFTMAX,
     types=FLOAT | QUANT8,
     inputs=[_X, _BETA, _LAST_AXIS],
@@ -52,7 +53,7 @@ def softmax(g: Graph, x: Value, beta: float, axis: int) -> Term:
     return g.op("Softmax", _logits(g, x, beta, axis), axis=axis)
 
 
-@operation(
+@pointwise(
     Op.LOG_SOFTMAX,
     types=FLOAT,
     inputs=[tensor("x"), _BETA, scalar("axis")],
@@ -64,7 +65,7 @@ def log_softmax(g: Graph, x: Value, beta: float, axis: int) -> Term:
     return g.op("LogSoftmax", _logits(g, x, beta, axis), axis=axis)
 
 
-@operation(
+@pointwise(
     Op.L2_NORMALIZATION,
     types=FLOAT | QUANT8,
     inputs=[_X, _LAST_AXIS],
@@ -76,7 +77,7 @@ def l2_normalization(g: Graph, x: Value, axis: int) -> Term:
     return g.op("Div", x, g.op("Max", norm, _LEAST_NORM))
 
 
-@operation(
+@pointwise(
     Op.LOCAL_RESPONSE_NORMALIZATION,
     types=FLOAT,
     inputs=[

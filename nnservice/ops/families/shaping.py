@@ -33,7 +33,7 @@ Y = tensor("y", quantization=KEPT)
 
 def movement(types: Types, *inputs: Any, **rest: Any) -> dict[str, Any]:
     """The declaration of an operation that moves stored values about."""
-    return {"types": types, "inputs": inputs, "outputs": [Y], "stored": True, **rest}
+    return {"types": types, "inputs": inputs, "outputs": [Y], "stored": True, "folds": True, **rest}
 
 
 def require_one_each(x: Value, name: str, items: list[Any]) -> None:
@@ -112,6 +112,7 @@ def concatenation_shape(xs: list[Value], axis: int) -> Shape:
         scalar("axis", least=0),
         outputs=[tensor("y")],
         shape=concatenation_shape,
+        folds=False,
     ),
 )
 def concatenation(g: Graph, xs: list[Value], axis: int, y: Value) -> Term:
@@ -131,7 +132,7 @@ def pack_shape(xs: list[Value], axis: int) -> Shape:
     **movement(FLOAT | QUANT8 | INT, scalar("axis", least=0), many(tensor("xs", quantization=KEPT)), shape=pack_shape),
 )
 def pack(g: Graph, xs: list[Value], axis: int) -> Term:
-    return g.concatenate([g.reshape(x, expand_dims_shape(x, axis)) for x in xs], axis)
+    return g.concatenate([g.reshaped(x, expand_dims_shape(x, axis)) for x in xs], axis)
 
 
 def tile_shape(x: Value, multiples: list[int]) -> Shape:
@@ -141,7 +142,7 @@ def tile_shape(x: Value, multiples: list[int]) -> Shape:
 
 @operation(Op.TILE, **movement(FLOAT | QUANT8 | INT, X, numbers("multiples", least=0), shape=tile_shape))
 def tile(g: Graph, x: Value, multiples: list[int]) -> Term:
-    return g.op("Tile", x, multiples)
+    return g.op("Tile", x, multiples) if x.data is None else np.tile(x.data, multiples)
 
 
 def fill_type(kind: OperandType) -> OperandType:
@@ -153,7 +154,10 @@ def fill_shape(shape: list[int]) -> Shape:
     return tuple(shape)
 
 
-@operation(Op.FILL, **movement(FLOAT | INT, numbers("shape", least=0), tensor("value", fill_type, 0), shape=fill_shape))
+@operation(
+    Op.FILL,
+    **movement(FLOAT | INT, numbers("shape", least=0), tensor("value", fill_type, 0), shape=fill_shape, folds=False),
+)
 def fill(g: Graph, value: Value, y: Value) -> Term:
     return g.op("Expand", value, y.shape)
 

@@ -15,6 +15,12 @@ _ALL = FLOAT | QUANT8 | INT
 PADDINGS = numbers("paddings", 2, least=0)
 
 
+def _cut(g: Graph, x: Value, ranges: dict[int, range]) -> Value:
+    narrowed = {axis: taken for axis, taken in ranges.items() if taken != range(x.shape[axis])}
+    shape = tuple(len(ranges.get(axis, range(extent))) for axis, extent in enumerate(x.shape))
+    return g.value(g.slice(x, narrowed), x, shape)
+
+
 def slice_ranges(x: Value, begin: list[int], size: list[int]) -> list[range]:
     require_one_each(x, "begin", begin)
     require_one_each(x, "size", size)
@@ -39,7 +45,7 @@ def slice_ranges(x: Value, begin: list[int], size: list[int]) -> list[range]:
     ),
 )
 def slice_(g: Graph, x: Value, ranges: list[range]) -> Term:
-    return g.slice(x, {axis: taken for axis, taken in enumerate(ranges) if taken != range(x.shape[axis])})
+    return _cut(g, x, dict(enumerate(ranges)))
 
 
 def strided_ranges(
@@ -76,7 +82,7 @@ def strided_shape(ranges: list[range], shrink_mask: int) -> Shape:
     ),
 )
 def strided_slice(g: Graph, x: Value, ranges: list[range], y: Value) -> Term:
-    return g.reshape(g.value(slice_(g, x, ranges), x, tuple(map(len, ranges))), y.shape)
+    return g.reshape(slice_(g, x, ranges), y.shape)
 
 
 def split_shape(x: Value, axis: int, count: int, y: list[Value]) -> Shape:
@@ -122,9 +128,9 @@ def gather_shape(x: Value, axis: int, indices: Value) -> Shape:
 @operation(
     Op.GATHER, **movement(_ALL, X, scalar("axis"), tensor("indices", INT), derive=_ALONG_AXIS, shape=gather_shape)
 )
-def gather(g: Graph, x: Value, axis: int, indices: Value) -> Term:
+def gather(g: Graph, x: Value, axis: int, indices: Value, y: Value) -> Term:
     if indices.data is not None:
-        return g.take(x, indices.data, axis)
+        return g.reshape(g.take(x, indices.data.reshape(-1), axis), y.shape)
     # ONNX would count a negative index from the end. Moved further down, it is out of bounds there too.
     below = g.op("Sub", g.op("Max", indices, np.int32(-1)), np.int32(x.shape[axis]))
     return g.op("Gather", x, g.op("Where", g.op("Less", indices, np.int32(0)), below, indices), axis=axis)
@@ -145,13 +151,14 @@ def pad_with(g: Graph, x: Value, paddings: list[list[int]], stored: float) -> Va
     if shape == x.shape:
         return x
     if not x.size:
-        return x.holding(g.op("Expand", value, shape), shape)
+        return x.holding(np.full(shape, value))
     if x.data is not None:
         return x.holding(np.pad(x.data, paddings, constant_values=value))
-    name = g.op("Pad", x, [amounts[side] for side in (0, 1) for amounts in paddings], value)
+    as_named = [paddings[axis] for axis in x.lying]
+    name = g.op("Pad", x.name, [amounts[side] for side in (0, 1) for amounts in as_named], value)
     if stored == x.zero_point:
-        g.zero_padded[name] = x, paddings
-    return x.holding(name, shape)
+        g.zero_padded[name] = x.transposed(x.lying), as_named
+    return x.renamed(name, dict(enumerate(shape)))
 
 
 @operation(Op.PAD, **movement(FLOAT | QUANT8, X4, PADDINGS, shape=padded_shape))
@@ -185,10 +192,8 @@ def mirror_shape(x: Value, paddings: list[list[int]], symmetric: int) -> Shape:
 
 @operation(Op.MIRROR_PAD, **movement(_ALL, X, PADDINGS, scalar("symmetric", choices=(0, 1)), shape=mirror_shape))
 def mirror_pad(g: Graph, x: Value, paddings: Sequence[Sequence[int]], symmetric: int) -> Term:
-    result: Term = x
     for axis, (extent, (before, after)) in enumerate(zip(x.shape, paddings, strict=True)):
         first, last = 1 - symmetric, extent - 2 + symmetric
-        head, tail = range(first + before - 1, first - 1, -1), range(last, last - after, -1)
-        mirrored = [[g.slice(result, {axis: edge})] if edge else [] for edge in (head, tail)]
-        result = g.concatenate([*mirrored[0], result, *mirrored[1]], axis)
-    return result
+        pieces = range(first + before - 1, first - 1, -1), range(extent), range(last, last - after, -1)
+        x = g.concatenate([_cut(g, x, {axis: piece}) for piece in pieces if piece], axis)
+    return x

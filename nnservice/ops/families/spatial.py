@@ -35,17 +35,12 @@ def _rearrangement(*inputs: Param, **rest: Any) -> dict[str, Any]:
     return movement(FLOAT | QUANT8, image("x"), *inputs, trailing(LAYOUT), outputs=[_Y], **rest)
 
 
-def _lying(x: Value) -> list[int]:
-    """The axes in the order in which they lie in memory, so that working in it needs no transposition."""
-    return sorted(range(x.rank), key=lambda axis: x.permutation[axis] if x.permutation else axis)
-
-
 def _rearrange(g: Graph, x: Value, source: str, target: str, /, **extents: int) -> Value:
     """Split axes and merge them again. Each word is an axis, and its letters are its factors, slowest first."""
     for word, extent in zip(source.split(), x.shape, strict=True):
         rest = extent // math.prod(extents.get(letter, 1) for letter in word)
         extents = dict.fromkeys(word, rest) | extents
-    order = _lying(x)
+    order = x.lying
     before, after = ([pattern.split()[axis] for axis in order] for pattern in (source, target))
     letters = "".join(before)
     factors = g.reshape(x.transposed(order), [extents[letter] for letter in letters])
@@ -103,11 +98,8 @@ def space_to_batch_shape(x: Value, blocks: list[int], paddings: list[list[int]])
 
 @operation(Op.SPACE_TO_BATCH_ND, **_rearrangement(_BLOCKS, PADDINGS, shape=space_to_batch_shape))
 def space_to_batch_nd(g: Graph, x: Value, blocks: list[int], paddings: list[list[int]]) -> Term:
-    order, amounts = _lying(x), [[0, 0], [0, 0], *paddings]
-    padded = pad_with(g, x.transposed(order), [amounts[axis] for axis in order], x.zero_point)
-    return _rearrange(
-        g, padded.transposed(np.argsort(order).tolist()), "n c hi wj", "ijn c h w", i=blocks[0], j=blocks[1]
-    )
+    padded = pad_with(g, x, [[0, 0], [0, 0], *paddings], x.zero_point)
+    return _rearrange(g, padded, "n c hi wj", "ijn c h w", i=blocks[0], j=blocks[1])
 
 
 def channel_shuffle_shape(x: Value, groups: int, axis: int) -> Shape:
@@ -165,12 +157,8 @@ def _nearest(extent: int, size: int, align_corners: bool, half_pixel_centers: bo
     return np.minimum(np.floor(places + 0.5 * align_corners), extent - 1).astype(np.int64)
 
 
-@operation(Op.RESIZE_NEAREST_NEIGHBOR, **_resizing(LAYOUT), stored=True)
+@operation(Op.RESIZE_NEAREST_NEIGHBOR, **_resizing(LAYOUT), stored=True, folds=True)
 def resize_nearest_neighbor(g: Graph, x: Value, align_corners: bool, half_pixel_centers: bool, y: Value) -> Term:
-    order = _lying(x)
-    result: Term = x.transposed(order)
     for axis in 3, 2:
-        result = g.take(
-            result, _nearest(x.shape[axis], y.shape[axis], align_corners, half_pixel_centers), order.index(axis)
-        )
-    return g.value(result, x, tuple(y.shape[axis] for axis in order)).transposed(np.argsort(order).tolist())
+        x = g.take(x, _nearest(x.shape[axis], y.shape[axis], align_corners, half_pixel_centers), axis)
+    return x
