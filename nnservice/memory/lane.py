@@ -13,12 +13,13 @@ from nnservice.memory.layout import Arguments, Layout, Placed
 from nnservice.memory.pool import ALIGNMENT, Mapping, create_ashmem
 from nnservice.memory.receiver import Receiver
 from nnservice.memory.wire import STAGED, unpack_error
-from nnservice.numerics.elements import ByteOrder
+from nnservice.numerics.elements import ByteOrder, ElementType, view
 from nnservice.v1 import execution_pb2 as pb
 
 _MAX_LAYOUTS = 256
 _MAX_ATTEMPTS = 20
 _SMALLEST_POOL = 4096
+_NOTHING = memoryview(bytearray())
 
 
 class Link(Protocol):
@@ -71,7 +72,7 @@ class _Staging:
     def __init__(self, link: Link, order: ByteOrder) -> None:
         self._link, self._order = link, order
         self.id = 0
-        self.memory = memoryview(b"")
+        self.memory = _NOTHING
 
     def place(self, arguments: Arguments) -> Placed:
         offsets, end = [], 0
@@ -98,7 +99,7 @@ class _Staging:
             os.close(fd)
 
     def close(self) -> None:
-        pool, self.id, self.memory = self.id, 0, memoryview(b"")
+        pool, self.id, self.memory = self.id, 0, _NOTHING
         if pool:
             self._link.drop_pool(pool)
 
@@ -117,23 +118,24 @@ class Lane:
         self.receiver: Receiver
         self.cancelled = False
 
-    @property
-    def staged_bytes(self) -> int:
-        return len(self._inputs.memory) + len(self._outputs.memory)
-
     def known_layout(self, inputs: Arguments, outputs: Arguments) -> Layout | None:
         return self._layouts.get((inputs, outputs))
 
-    def layout(self, inputs: Arguments, outputs: Arguments) -> Layout:
-        """Valid until the next call for other arguments."""
-        layout = self._layouts.get((inputs, outputs))
-        if layout is None:
-            try:
-                layout = Layout(outputs, self._inputs.place(inputs), self._place_outputs(outputs))
-            finally:
-                self._forget_stale_layouts()
-            self._layouts[inputs, outputs] = layout
+    def layout(self, inputs: Arguments, outputs: Arguments, sizes: Sequence[int]) -> Layout:
+        """Place a request whose staged outputs probably have these sizes. It is valid until the next is placed."""
+        wanted = tuple(
+            output._replace(length=size) if output.pool == STAGED else output
+            for output, size in zip(outputs, sizes, strict=True)
+        )
+        try:
+            layout = Layout(wanted, self._inputs.place(inputs), self._place_outputs(wanted))
+        finally:
+            self._forget_stale_layouts()
+        self._layouts[inputs, outputs] = layout
         return layout
+
+    def wipe_outputs(self) -> None:
+        view(self._outputs.memory, ElementType.UINT8, [len(self._outputs.memory)]).fill(0)
 
     def execute(self, layout: Layout, terms: Terms = NO_TERMS, reply: bytes | None = None) -> None:
         """Run, and leave the answer in `layout`. Given a reply, go on from an exchange that `send` began.
@@ -153,26 +155,34 @@ class Lane:
         raise WorkerLost(f"the execution was interrupted {_MAX_ATTEMPTS} times")
 
     def send(self, layout: Layout, terms: Terms = NO_TERMS, alone: bool = False, fences: Sequence[int] = ()) -> None:
-        for _ in range(_MAX_ATTEMPTS):
-            if channel := self.channel or self._open(terms.deadline):
-                if self.cancelled:
-                    raise Cancelled("the execution was cancelled")
-                message = layout.message
-                if alone or fences or terms is not NO_TERMS:
-                    control = terms.control()
-                    control.alone, control.fenced = alone, bool(fences)
-                    message += pb.Execution(control=control).SerializeToString()  # protobuf merges what is joined
-                try:
-                    channel.send(message)
-                    if fences:
-                        packets.send(channel, b"f", fences)
-                    return
-                except ConnectionError:
-                    self.disconnect()
-                except BaseException:
-                    self.abort()
-                    raise
-        raise WorkerLost(f"{_MAX_ATTEMPTS} workers in a row ended before they took the request")
+        attempts = _MAX_ATTEMPTS
+        while not self.try_send(layout, terms, alone, fences):
+            if not (attempts := attempts - 1):
+                raise WorkerLost(f"{_MAX_ATTEMPTS} workers in a row ended before they took the request")
+            self._open(terms.deadline)
+
+    def try_send(self, layout: Layout, terms: Terms, alone: bool = False, fences: Sequence[int] = ()) -> bool:
+        """Send if the channel is open. This never waits."""
+        channel, message = self.channel, layout.message
+        if self.cancelled:
+            raise Cancelled("the execution was cancelled")
+        if channel is None:
+            return False
+        if terms is not NO_TERMS or alone or fences:
+            control = terms.control()
+            control.alone, control.fenced = alone, bool(fences)
+            message += pb.Execution(control=control).SerializeToString()  # protobuf merges what is joined
+        try:
+            channel.send(message)
+            if fences:
+                packets.send(channel, b"f", fences)
+        except ConnectionError:
+            self.disconnect()
+            return False
+        except BaseException:
+            self.abort()
+            raise
+        return True
 
     def receive(self) -> bytes:
         """The reply, or nothing if the worker died first."""
@@ -231,10 +241,12 @@ class Lane:
         self._inputs.close()
         self._outputs.close()
 
-    def _open(self, deadline: float | None) -> socket.socket | None:
+    def _open(self, deadline: float | None) -> None:
         channel = self._link.open_burst(self._burst, deadline)
         try:
             self.channel, self.receiver = channel, Receiver(channel, self._polls)
+            if self.cancelled:
+                raise Cancelled("the execution was cancelled")
             # Nothing has been sent yet, so it is safe to give up at the deadline while a worker starts.
             while not self.receiver.ready(None if deadline is None else 1000 * (time_left(deadline) or 0)):
                 pass
@@ -243,14 +255,13 @@ class Lane:
                 self._burst = result.burst
                 if result.HasField("error"):
                     raise unpack_error(result.error)
-                return channel
+                return
         except ConnectionError:
             pass
         except BaseException:
             self.disconnect()
             raise
         self.disconnect()
-        return None
 
     def _place_outputs(self, outputs: Arguments) -> Placed:
         roomy = tuple(

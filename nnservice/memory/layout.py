@@ -17,12 +17,16 @@ class Layout:
     def __init__(self, wanted: Arguments, inputs: Placed, outputs: Placed) -> None:
         self.wanted = wanted
         """The outputs as they were asked for, from which they are placed again if they prove too small."""
+        self.string_outputs = [
+            index for index, output in enumerate(wanted) if output.pool == STAGED and output.type is ElementType.STRING
+        ]
         self._inputs = [argument for argument, _ in inputs]
         self.inputs = [memory for _, memory in inputs]
         self.place_outputs(outputs)
 
     def place_outputs(self, outputs: Placed) -> None:
         self._capacities = [memory for _, memory in outputs]
+        self.staged_bytes = sum(len(memory or b"") for memory in (*self.inputs, *self._capacities))
         self.message = pb.Execution(
             inputs=map(Argument.pack, self._inputs), outputs=[argument.pack() for argument, _ in outputs]
         ).SerializeToString()
@@ -31,7 +35,7 @@ class Layout:
         self.accept(b"", pb.Result())
 
     def accept(self, reply: bytes, result: pb.Result) -> None:
-        self.reply, self.result = reply, result
+        self.reply, self.result, self.insufficient = reply, result, result.HasField("error")
         self.outputs = [
             None if memory is None else memory[: output.length]
             for memory, output in zip(self._capacities, result.outputs, strict=False)
@@ -57,7 +61,3 @@ class Layout:
             None if memory is None or wanted.type is ElementType.STRING else view(memory, wanted.type, output.shape)
             for wanted, memory, output in zip(self.wanted, self.outputs, self.result.outputs, strict=False)
         ]
-
-    def output_memory(self, output: int) -> memoryview | None:
-        """All the room that a staged output has."""
-        return self._capacities[output]

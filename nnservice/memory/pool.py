@@ -4,6 +4,8 @@ import errno
 import fcntl
 import mmap
 import os
+import stat
+import sys
 import weakref
 
 from nnservice.errors import Error, InvalidArgument, ResourceExhausted
@@ -55,8 +57,9 @@ class Mapping:
         status = os.fstat(fd)
         self.memory = memoryview(self._map)[self._skipped :]
         self.offset, self.writable, self.order = offset, writable, order
+        self.native = order == sys.byteorder
         self.file = (status.st_dev, status.st_ino)
-        self.fragile = status.st_size > 0 and not seals(fd) & fcntl.F_SEAL_SHRINK
+        self.fragile = stat.S_ISREG(status.st_mode) and not seals(fd) & fcntl.F_SEAL_SHRINK
         """Whether it is a file that can be cut short, or whose disk can fill."""
         if self.fragile:
             self._fd = os.dup(fd)

@@ -31,7 +31,7 @@ class Receiver:
         self._rest = _SHORTEST_REST
         self._resume = 0 if polls else 1 << 63
 
-    def poll(self) -> bool:
+    def poll(self, briefly: bool = False) -> bool:
         """Whether a packet came within the time that polling is worth now."""
         global _last_thread
         thread, other = get_ident(), _last_thread
@@ -40,7 +40,7 @@ class Receiver:
         # Threads that take turns would only fight for the interpreter's lock.
         if thread != other or now < self._resume:
             return False
-        ready, end = self.ready, now + self._window
+        ready, end = self.ready, now + (_SHORTEST_POLL if briefly else self._window)
         while now < end:
             if ready(0):
                 return True

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nnservice.errors import InvalidArgument
-from nnservice.memory.wire import STAGED, Argument
+from nnservice.memory.wire import Argument
 from nnservice.numerics.elements import ElementType, Shape
 from nnservice.v1 import service_pb2 as pb
 
@@ -75,8 +75,8 @@ class Signature(NamedTuple):
     def unpack(cls, info: pb.ModelInfo) -> "Signature":
         return cls(tuple(map(TensorSpec.unpack, info.inputs)), tuple(map(TensorSpec.unpack, info.outputs)))
 
-    def size_outputs(self, inputs: Sequence[Argument], outputs: Sequence[Argument]) -> tuple[Argument, ...]:
-        """Give each staged output the room that it probably needs; a wrong guess costs one repeated run."""
+    def output_sizes(self, inputs: Sequence[Argument], outputs: Sequence[Argument]) -> list[int]:
+        """The room that each output probably needs; a wrong guess costs one repeated run."""
         named = {
             name: extent
             for spec, argument in zip(self.inputs, inputs, strict=True)
@@ -91,10 +91,7 @@ class Signature(NamedTuple):
                 return unknown
             return element.nbytes(shape) if spec.fixed_shape else min(element.nbytes(shape), _LARGEST_GUESS)
 
-        return tuple(
-            output._replace(length=room(spec, output.type)) if output.pool == STAGED else output
-            for spec, output in zip(self.outputs, outputs, strict=True)
-        )
+        return [room(spec, output.type) for spec, output in zip(self.outputs, outputs, strict=True)]
 
 
 def index_of(specs: Sequence[TensorSpec], name: object, role: str) -> int:

@@ -1,8 +1,10 @@
 """Tensors in files: NumPy's .npy and .npz, and ONNX's TensorProto."""
 
+import io
 import os
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from tokenize import TokenError
 
@@ -31,6 +33,16 @@ def load(path: str | os.PathLike[str]) -> dict[str, Array]:
         raise InvalidArgument(f"{path}: {error.strerror or error}") from None
     except InvalidArgument as error:
         raise InvalidArgument(f"{path}: {error}") from None
+
+
+def archive(tensors: Mapping[str, Array]) -> bytes:
+    """An .npz file. Unlike np.savez it takes any names, and gives the same bytes for the same tensors."""
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w") as zipped:
+        for name, array in tensors.items():
+            with zipped.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.save(member, array.astype(str) if array.dtype.kind == "O" else array)
+    return stream.getvalue()
 
 
 def _load_numpy(path: Path) -> dict[str, Array]:

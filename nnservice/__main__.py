@@ -1,0 +1,7 @@
+"""`python -m nnservice`."""
+
+import sys
+
+from nnservice.cli import main
+
+sys.exit(main())

@@ -1,0 +1,69 @@
+"""The gRPC channel to a daemon, with a callable for each method, and gRPC's errors as ours."""
+
+from typing import Any
+from urllib.parse import quote
+
+import grpc
+from google.protobuf.message_factory import GetMessageClass
+
+from nnservice import errors
+from nnservice.memory.wire import ERROR_KEY, unpack_error
+from nnservice.v1 import execution_pb2, service_pb2
+
+_SERVICE = service_pb2.DESCRIPTOR.services_by_name["NeuralNetworks"]
+
+_OPTIONS = {
+    "grpc.max_receive_message_length": -1,
+    "grpc.max_metadata_size": 1 << 20,
+    "grpc.lb_policy_name": "round_robin",
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 500,
+    "grpc.dns_min_time_between_resolutions_ms": 1000,
+    "grpc.keepalive_time_ms": 20_000,
+    "grpc.keepalive_timeout_ms": 20_000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.use_local_subchannel_pool": 1,
+    # Connect to the target and to nothing else: no proxy from the environment, no lookup of service records.
+    "grpc.enable_http_proxy": 0,
+    "grpc.service_config_disable_resolution": 1,
+}
+
+_Code = grpc.StatusCode
+_FROM_TRANSPORT: dict[grpc.StatusCode, type[errors.Error]] = {
+    _Code.DEADLINE_EXCEEDED: errors.MissedDeadline,
+    _Code.RESOURCE_EXHAUSTED: errors.ResourceExhausted,
+    _Code.UNAUTHENTICATED: errors.PermissionDenied,
+    _Code.PERMISSION_DENIED: errors.PermissionDenied,
+    _Code.UNIMPLEMENTED: errors.Unsupported,
+}
+
+
+def socket_path(target: str) -> str | None:
+    """The path in `unix:PATH` or `unix:///PATH`, or a bare path."""
+    if target.startswith("unix:"):
+        return target.removeprefix("unix:").removeprefix("//")
+    return target if target.startswith(("/", "./", "../")) else None
+
+
+class Stub:
+    """Built from the descriptors, because generated stubs refuse any grpcio older than their generator's."""
+
+    def __init__(self, target: str) -> None:
+        path = socket_path(target)
+        self.channel = grpc.insecure_channel(f"unix:{quote(path)}" if path else target, list(_OPTIONS.items()))
+        self.methods: dict[str, Any] = {}
+        for method in _SERVICE.methods:
+            kinds = ["stream" if streams else "unary" for streams in (method.client_streaming, method.server_streaming)]
+            self.methods[method.name] = getattr(self.channel, "_".join(kinds))(
+                f"/{_SERVICE.full_name}/{method.name}",
+                request_serializer=GetMessageClass(method.input_type).SerializeToString,
+                response_deserializer=GetMessageClass(method.output_type).FromString,
+            )
+
+
+def translate(failure: grpc.RpcError) -> errors.Error:
+    """A status without our own error in it comes from gRPC or a proxy, and mostly means that the daemon has gone."""
+    for key, value in failure.trailing_metadata() or ():  # type: ignore[misc]
+        if key == ERROR_KEY:
+            return unpack_error(execution_pb2.Error.FromString(value))
+    return _FROM_TRANSPORT.get(failure.code(), errors.Unavailable)(failure.details() or failure.code().name)

@@ -1,0 +1,74 @@
+"""A model as the daemon knows it, and what it takes to make the daemon know it again."""
+
+import threading
+
+from nnservice.client.arguments import Describer
+from nnservice.client.connection import Connection
+from nnservice.client.source import Snapshot
+from nnservice.client.upload import upload
+from nnservice.errors import NotFound
+from nnservice.model.signature import Signature
+from nnservice.v1 import service_pb2 as pb
+
+
+class Replaced(NotFound):
+    """A model of --models has a new version with other inputs or outputs."""
+
+    def __init__(self) -> None:
+        super().__init__("the model was replaced by a version with other inputs or outputs; bind it again")
+
+
+class Subject:
+    """It comes from a snapshot, from a name in --models, or else from the cache token in `head`."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        head: pb.PrepareRequest,
+        deadline: float | None,
+        snapshot: Snapshot | None = None,
+        name: str = "",
+    ) -> None:
+        self.connection, self.head, self.snapshot, self.name = connection, head, snapshot, name
+        self._lock = threading.Lock()
+        self.info = self._establish(deadline)
+        self.describer = Describer(connection, Signature.unpack(self.info))
+
+    def renew(self, known: pb.ModelInfo, deadline: float | None) -> None:
+        """The daemon has said that it does not know the model that `known` describes."""
+        with self._lock:
+            if self.info is known:  # or another thread has seen to it
+                self.adopt(self._establish(deadline))
+
+    def ensure_known(self) -> None:
+        info = self.info
+        try:
+            self.connection.attempt("GetModel", pb.ModelId(id=info.id))
+        except NotFound:
+            self.renew(info, None)
+
+    def adopt(self, info: pb.ModelInfo) -> None:
+        if (signature := Signature.unpack(info)) != self.describer.signature:
+            self.describer = Describer(self.connection, signature)
+        self.info = info
+
+    def release(self) -> None:
+        if not self.name:
+            self.connection.release("ReleaseModel", pb.ModelId(id=self.info.id))
+        if self.snapshot:
+            self.snapshot.close()
+
+    def _establish(self, deadline: float | None) -> pb.ModelInfo:
+        connection, head = self.connection, self.head
+        info: pb.ModelInfo
+        if self.snapshot:
+            info = self.snapshot.complete(lambda files: upload(connection, "PrepareModel", head, files, deadline))
+        elif self.name:
+            info = connection.request("GetModel", pb.ModelId(id=self.name), deadline)
+        else:
+            request = pb.PrepareFromCacheRequest(cache_token=head.cache_token, priority=head.priority)
+            info = connection.request("PrepareModelFromCache", request, deadline)
+            if hasattr(self, "info") and info.id != self.info.id:
+                connection.release("ReleaseModel", pb.ModelId(id=info.id))
+                raise NotFound("the model is gone, and its cache token now names another; prepare it again")
+        return info

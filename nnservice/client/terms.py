@@ -1,0 +1,35 @@
+"""What a caller may ask of one execution besides its arguments, and the times that come back."""
+
+from time import monotonic
+from typing import NamedTuple
+
+from nnservice.errors import InvalidArgument
+from nnservice.memory.lane import NO_TERMS, Terms
+from nnservice.v1 import execution_pb2 as pb
+
+
+class Timing(NamedTuple):
+    """In seconds. `driver` is all the time in the worker, and includes the others."""
+
+    driver: float
+    engine: float
+    queue: float
+    conversion: float
+
+    @classmethod
+    def of(cls, result: pb.Result) -> "Timing":
+        return cls(*(getattr(result.timing, f"{name}_ns") / 1e9 for name in cls._fields))
+
+
+def deadline_of(timeout: float | None) -> float | None:
+    if timeout is not None and timeout != timeout:
+        raise InvalidArgument("the timeout is not a number")
+    return None if timeout is None else monotonic() + timeout
+
+
+def terms_of(timeout: float | None, loop_timeout: float | None, measure: bool) -> Terms:
+    if timeout is None and loop_timeout is None and not measure:
+        return NO_TERMS
+    if loop_timeout is not None and not loop_timeout > 0:
+        raise InvalidArgument(f"the loop timeout is {loop_timeout}, but must be above 0")
+    return Terms(deadline_of(timeout), loop_timeout, measure)

@@ -1,0 +1,94 @@
+"""Every setting of `nnservice serve`, declared once: its flag, variable, help and stated limit come from here."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from nnservice.daemon import machine
+from nnservice.errors import InvalidArgument
+from nnservice.memory import page
+
+T = TypeVar("T")
+
+_MEMORY = machine.memory()
+
+
+def size(text: str) -> int:
+    """Bytes, with an optional binary suffix: 512M, 4Gi, 2GB."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])I?)?B?", text.strip().upper())
+    if not match or not (parsed := int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))):
+        raise ValueError(text)
+    return parsed
+
+
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    if not 0 <= float(text) <= 1e6:
+        raise ValueError(text)
+    return float(text)
+
+
+def setting(default: T, parse: Callable[[str], Any], text: str, metavar: str = "") -> T:
+    metadata = {"parse": parse, "help": text, "metavar": metavar or parse.__name__.upper()}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    socket: Path | None = setting(None, Path, "serve on this unix socket, with shared memory")
+    listen: str = setting("", str, "serve on this TCP address", "HOST:PORT")
+    metrics: str = setting("", str, "serve /metrics, /livez and /readyz over HTTP", "HOST:PORT")
+    models: Path | None = setting(None, Path, "serve the models in this folder by name", "DIR")
+    cache: Path | None = setting(None, Path, "keep compiled models in this folder", "DIR")
+    pool_root: Path | None = setting(None, Path, "let clients register the files beneath this folder as pools", "DIR")
+    insecure: bool = setting(False, bool, "allow --listen beyond loopback without authentication")
+    engine: str = setting("", str, "the engine for models that name none, such as auto", "NAME")
+    cores: int = setting(
+        machine.cores(), count, "threads for all workers together; by default, from cgroup and affinity"
+    )
+
+    drain_delay: float = setting(0.0, seconds, "after SIGTERM, report not ready but keep serving for this long")
+    drain_timeout: float = setting(25.0, seconds, "how long accepted work may take to finish when a worker stops")
+    idle_timeout: float = setting(600.0, seconds, "end workers, unheld models and RPC leases idle for this long")
+    hang_timeout: float = setting(5.0, seconds, "kill a worker that neither answers nor computes for this long")
+    kill_grace: float = setting(1.0, seconds, "kill a worker whose cancelled execution goes on for this long")
+
+    max_execution_time: float = setting(600.0, seconds, "longest execution")
+    max_prepare_time: float = setting(600.0, seconds, "longest load of a model")
+    max_workers: int = setting(32, count, "worker processes; the least recently used makes way")
+    max_queue: int = setting(256, count, "executions that wait for one model")
+    max_requests: int = setting(512, count, "gRPC requests in progress")
+    max_clients: int = setting(1024, count, "leases, and likewise open execution streams")
+    max_models: int = setting(2048, count, "prepared models")
+    max_client_models: int = setting(512, count, "prepared models of one lease")
+    max_pools: int = setting(16384, count, "pools and buffers")
+    max_client_pools: int = setting(2048, count, "pools and buffers of one lease")
+    max_client_bursts: int = setting(512, count, "burst channels of one lease")
+    max_pool_size: int = setting(64 << 30, size, "largest pool")
+    max_tensor_size: int = setting(8 << 30, size, "largest tensor")
+    max_inline_size: int = setting((2 << 30) - 1, size, "tensor bytes sent with one gRPC request")
+    max_model_size: int = setting(_MEMORY // 2, size, "largest model; by default, half of the memory")
+    max_memory: int = setting(
+        _MEMORY * 3 // 4, size, "models, buffers and inline tensors held by the daemon; by default, 3/4 of the memory"
+    )
+    max_client_memory: int = setting(_MEMORY // 4, size, "buffers of one lease; by default, 1/4 of the memory")
+    max_worker_memory: int = setting(
+        max(_MEMORY, 4 << 30), size, "private memory that one worker may reserve; by default, all, and at least 4G"
+    )
+    max_cache_size: int = setting(10 << 30, size, "size of --cache; the least recently used entries make way")
+
+    def __post_init__(self) -> None:
+        if self.max_workers > page.MAX_WORKERS:
+            raise InvalidArgument(f"--max-workers is {self.max_workers}, but may be at most {page.MAX_WORKERS}")
+        if self.pool_root and not self.pool_root.is_dir():
+            raise InvalidArgument(f"--pool-root {str(self.pool_root)!r} is not a folder")
+
+    def limits(self) -> dict[str, float]:
+        return {name.replace("_", "-"): value for name, value in vars(self).items() if name.startswith("max_")}
