@@ -2,36 +2,19 @@
 
 import os
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from tests.conftest import any_client, client, shared, tcp_client  # noqa: F401
+
 assert sys.byteorder == "big"
 
 
 @pytest.fixture(scope="session")
-def shared():
-    path = Path(__file__).resolve().parents[3] / "shared"
-    return path if path.exists() else pytest.skip("../shared is absent")
-
-
-def _connect(variable):
-    from nnservice import Client
-
-    with Client(os.environ[variable]) as client:
-        yield client
-
-
-@pytest.fixture(scope="session")
-def client():
-    yield from _connect("GUEST_TARGET")
-
-
-@pytest.fixture(scope="session")
-def tcp_client():
-    yield from _connect("GUEST_TCP_TARGET")
+def daemon():
+    return SimpleNamespace(target=os.environ["GUEST_TARGET"], tcp_target=os.environ["GUEST_TCP_TARGET"])
 
 
 @pytest.fixture(scope="session", autouse=True)

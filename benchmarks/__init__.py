@@ -1,0 +1,1 @@
+"""nnservice beside Triton, MLServer and the bare engines: see docs/performance.md."""

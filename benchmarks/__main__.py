@@ -1,0 +1,91 @@
+"""Time nnservice beside Triton, MLServer and the bare engines, and write the figures into docs/performance.md."""
+
+import argparse
+import datetime
+import os
+import re
+import sys
+import time
+import traceback
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import interfaces, latency, load, report, resources, workloads
+from benchmarks.contenders import Arena, cores
+
+SECTIONS = {
+    section.__name__: section
+    for section in (
+        resources.footprint,  # first: later, this process would share the engines' pages and lower the daemon's PSS
+        latency.overhead,
+        latency.models,
+        latency.networks,
+        latency.untuned,
+        latency.bf16,
+        interfaces.interfaces,
+        load.batching,
+        load.crowd,
+        load.neighbours,
+        resources.prepare,
+        resources.fp16,
+    )
+}
+STORE = Path(__file__).with_name("results.json")
+PAGE = workloads.ROOT / "docs" / "performance.md"
+
+
+def describe_machine() -> str:
+    cpu = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    extras = [
+        flag for flag in ("avx2", "avx512f", "avx512_vnni", "avx512_bf16") if flag in cpu.get("flags", "").split()
+    ]
+    versions = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "openvino", "ai-edge-litert", "numpy"))
+    return (
+        f"Measured on {datetime.date.today()}, on {cores()} cores of {cpu.get('model name', os.uname().machine)} "
+        f"({', '.join(extras) or 'no AVX2'}), with Python {sys.version.split()[0]}, {versions}."
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="sections:\n" + "\n".join(f"  {name:12}{section.__doc__}" for name, section in SECTIONS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help="run only these; the others keep their figures")
+    parser.add_argument("--cores", type=int, default=2, help="confine everything to this many cores (default: 2)")
+    parser.add_argument("--no-write", action="store_true", help="print the figures and leave the docs alone")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(SECTIONS):
+        parser.error(f"no section is named {', '.join(sorted(unknown))}; there are {', '.join(SECTIONS)}")
+    if not workloads.RESNET.path.exists():
+        parser.error("the models and peer servers are missing; run `python -m benchmarks.setup` first")
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), sorted(os.sched_getaffinity(0))[: args.cores])
+
+    stored, failed = report.load(STORE), []
+    with Arena() as arena:
+        for name in (name for name in SECTIONS if name in args.sections or not args.sections):
+            results, start = report.Results(describe_machine()), time.monotonic()
+            try:
+                SECTIONS[name](arena, results)
+            except Exception:
+                traceback.print_exc()
+                failed.append(name)
+                continue
+            print(f"## {name} ({time.monotonic() - start:.0f} s)", report.table(results.rows), sep="\n\n", end="\n\n")
+            print(report.table(results.targets), end="\n\n", flush=True)
+            stored[name] = results
+    if not args.no_write:
+        stored = {name: stored[name] for name in SECTIONS if name in stored}
+        report.save(stored, STORE)
+        PAGE.write_text(report.fill(PAGE.read_text(), stored))
+        report.draw(stored, PAGE.with_suffix(".svg"))
+    if failed:
+        print(f"These sections failed, and keep their old figures: {', '.join(failed)}", file=sys.stderr)
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,69 @@
+"""The section on every way to reach the daemon."""
+
+import asyncio
+import functools
+import subprocess
+import sys
+
+import numpy as np
+
+from benchmarks import timing, workloads
+from benchmarks.contenders import Arena, Field
+from benchmarks.report import Results, micro
+from nnservice import AsyncClient, Client
+
+TCP = "our client over TCP"
+STOCK, STOCK_SHARED = "`tritonclient`, inline", "`tritonclient`, shared memory"
+
+
+def _asyncio(field: Field) -> dict[str, timing.Awaited]:
+    loop, client = field.enter_context(asyncio.Runner()), AsyncClient(field.arena.daemon.target)
+    model = loop.run(client.prepare(field.work.path))
+    field.callback(lambda: loop.run(client.close()))
+    execution = loop.run(model.bind(field.work.inputs))
+    loop.run(execution.run())
+    field.check(execution.outputs.values())
+    field.check(loop.run(model.run(field.work.inputs)).values())
+    return {
+        "asyncio, `bind`": timing.Awaited(loop, execution.run),
+        "asyncio, `run`": timing.Awaited(loop, functools.partial(model.run, field.work.inputs)),
+    }
+
+
+def _command_line(field: Field) -> timing.Call:
+    home = field.arena.directory()
+    command = [sys.executable, "-m", "nnservice", "run", "--target", field.arena.daemon.target, field.work.path]
+    for name, array in field.inputs.items():
+        np.save(home / name, array)
+        command.append(home / f"{name}.npy")
+    call = functools.partial(subprocess.run, [*command, "-o", home / "out.npz"], check=True, capture_output=True)
+    call()
+    with np.load(home / "out.npz") as outputs:
+        field.check(outputs.values())
+    return call
+
+
+def _race(arena: Arena, work: workloads.Workload) -> dict[str, float]:
+    with Field(arena, work) as field:
+        daemon, model = arena.daemon, field.prepare()
+        names = [spec.name for spec in model.inputs], [spec.name for spec in model.outputs]
+        calls = {"`bind`": field.bind(model), "`run`": field.run(model), **_asyncio(field)}
+        calls[TCP] = field.run(field.prepare(field.enter_context(Client(daemon.address)), warm=False))
+        served = field.enter_context(daemon.serve(work.path))
+        calls[STOCK_SHARED], calls[STOCK] = field.shared(daemon, served, *names), field.inline(daemon, served, *names)
+        timing.sample(calls[STOCK_SHARED], 0.1, 48)
+        calls |= field.peers(timing.medians(field.in_process(), seconds=0.08, rounds=2), mlserver=False)
+        times = timing.medians(calls, seconds=0.3, rounds=4)
+        times["`nnservice run`"] = float(np.median(timing.sample(_command_line(field), 0, 3)))
+    return times
+
+
+def interfaces(arena: Arena, results: Results) -> None:
+    """bind, run, asyncio, TCP, tritonclient, nn-hal's protocol and the command line."""
+    works = [workloads.MLP, workloads.MOBILENET, workloads.FRAME]
+    small, _, frame = times = [_race(arena, work) for work in works]
+    for way in small:
+        results.rows.append({"µs": way} | {work.title: micro(row[way]) for work, row in zip(works, times, strict=True)})
+    results.faster("25 MB frame over TCP, our client", frame[TCP], frame["Triton, inline"], 2, "Triton inline")
+    results.within("small MLP, `tritonclient`", small[STOCK], small["Triton, inline"], 1.1, "Triton")
+    results.faster(f"25 MB frame, {STOCK_SHARED}", frame[STOCK_SHARED], frame["Triton, shared memory"], 4, "Triton")

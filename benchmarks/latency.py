@@ -1,0 +1,101 @@
+"""Sections on one request at a time: nnservice beside the servers and the bare engines."""
+
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import timing, workloads
+from benchmarks.contenders import Arena, Field
+from benchmarks.report import Results, micro
+from benchmarks.workloads import Workload
+
+
+def race(arena: Arena, results: Results, work: Workload) -> dict[str, float]:
+    """Time every contender on the workload, add its row, and return the medians."""
+    with Field(arena, work) as field:
+        bare = field.in_process()
+        trial = timing.medians(bare, seconds=0.08, rounds=2)
+        ranked = sorted(trial, key=trial.__getitem__)
+        # The trial is short, so a close second stays in the race, as does LiteRT, the measure of the NNAPI twin.
+        finalists = [setting for setting in ranked[:2] if trial[setting] < 1.15 * trial[ranked[0]]]
+        finalists += [setting for setting in ranked if setting.engine == "litert"][:1]
+        calls = {setting: bare[setting] for setting in finalists} | field.peers(trial)
+        auto = field.prepare(engine="auto")
+        calls |= {"bind, default": field.bind(field.prepare()), "bind, auto": field.bind(auto)}
+        calls["run, auto"] = field.run(auto)
+        if work.twin:
+            calls["NNAPI, default"] = field.bind(field.prepare(twin=True))
+            calls["NNAPI, auto"] = field.bind(field.prepare(twin=True, engine="auto"))
+        times = timing.medians(calls, seconds=0.3, rounds=6)
+    bare_times = {setting: times.pop(setting) for setting in dict.fromkeys(finalists)}
+    best = min(bare_times, key=bare_times.__getitem__)
+    row = {"µs": work.title, "fastest engine": str(best), "in process": micro(bare_times[best])}
+    row |= {"auto chose": auto.engine} | {key: micro(times[key]) for key in sorted(times, key=_column)}
+    results.rows.append(row)
+    times["in process"], times["Triton"] = (
+        bare_times[best],
+        min(times["Triton, shared memory"], times["Triton, inline"]),
+    )
+    times["best server"] = min(times["Triton"], times["MLServer"])
+    if work.twin:
+        times["LiteRT"] = min(time for setting, time in bare_times.items() if setting.engine == "litert")
+    results.chart[work.title] = times
+    return times
+
+
+def _column(title: str) -> int:
+    return ["bind", "run", "NNAPI", "Triton", "MLServer"].index(title.split(",")[0])
+
+
+def _keeps_up(results: Results, work: Workload, times: dict[str, float]) -> None:
+    results.within(work.title, times["bind, auto"], times["in process"], 1.05, "the fastest engine", 25e-6)
+    factor = 3 if work.title in workloads.MLPERF_TINY else 1
+    results.faster(work.title, times["bind, auto"], times["best server"], factor, "the best server")
+
+
+def overhead(arena: Arena, results: Results) -> None:
+    """A model that takes no time, and one that only moves bytes."""
+    small = race(arena, results, workloads.MLP)
+    results.faster("small MLP, `bind`, default engine", small["bind, default"], small["Triton"], 20, "Triton")
+    results.faster("small MLP, `bind`", small["bind, auto"], small["Triton"], 30, "Triton")
+    results.faster("small MLP, `run`", small["run, auto"], small["Triton"], 10, "Triton")
+    with Field(arena, workloads.MLP) as field:
+        times = timing.interleave({"": field.bind(field.prepare(engine="auto"))}, seconds=1)[""]
+    results.within("small MLP, `bind`, p99", np.percentile(times, 99), np.median(times), 3, "the median")
+    frame = race(arena, results, workloads.FRAME)
+    results.faster("25 MB frame, `bind`", frame["bind, auto"], frame["Triton"], 8, "Triton")
+
+
+def models(arena: Arena, results: Results) -> None:
+    """ResNet-50, MobileNetV2 and MiniLM."""
+    for work in workloads.STANDARD:
+        _keeps_up(results, work, race(arena, results, work))
+
+
+def networks(arena: Arena, results: Results) -> None:
+    """The .tflite files and their NNAPI twins, where present."""
+    for work in workloads.networks():
+        times = race(arena, results, work)
+        _keeps_up(results, work, times)
+        results.within(f"{work.title} as an NNAPI graph", times["NNAPI, auto"], times["LiteRT"], 1.25, "LiteRT", 30e-6)
+
+
+def untuned(arena: Arena, results: Results) -> None:
+    """Models and shapes that nothing was tuned to."""
+    for work in workloads.UNTUNED:
+        race(arena, results, work)
+
+
+def bf16(arena: Arena, results: Results) -> None:
+    """ResNet-50 in bfloat16, on a CPU that has it."""
+    title = 'ResNet-50, `precision="bf16"`'
+    if not {"avx512_bf16", "amx_bf16", "bf16"} & set(Path("/proc/cpuinfo").read_text().split()):
+        results.target(title, "this CPU has no bfloat16", "2x Triton's float32", None)
+        return
+    with Field(arena, workloads.RESNET) as field:
+        peers = field.peers(timing.medians(field.in_process(), seconds=0.08, rounds=2), mlserver=False)
+        model = field.prepare(engine="auto", precision="bf16")
+        times = timing.medians({"ours": field.bind(model, check=False), "Triton": peers["Triton, shared memory"]})
+        (got,), (want,) = model.run(field.work.inputs).values(), field.expected
+    error = np.abs(got - want).max() / np.abs(want).max()
+    results.faster(f"{title} (error {error:.1%})", times["ours"], times["Triton"], 2, "Triton's float32")

@@ -1,0 +1,101 @@
+"""Sections on sharing the cores: with other clients, other models and other processes."""
+
+import functools
+from contextlib import ExitStack
+
+import numpy as np
+
+from benchmarks import timing, workloads
+from benchmarks.contenders import Arena, Field, cores
+from benchmarks.report import Results, micro
+from benchmarks.servers import Setting
+
+CLIENTS = 8
+
+
+def _throughputs(groups: dict[str, list[timing.Call]], seconds: float, rounds: int) -> dict[str, np.ndarray]:
+    """The median rate of each call, with the groups taking turns after one turn of warming up."""
+    turns = [{title: timing.rates(calls, seconds) for title, calls in groups.items()} for _ in range(rounds + 1)]
+    return {title: np.median([turn[title] for turn in turns[1:]], axis=0) for title in groups}
+
+
+def batching(arena: Arena, results: Results) -> None:
+    """Eight clients that send short MiniLM requests."""
+    with Field(arena, workloads.SHORT_MINILM) as field:
+        groups = {}
+        for engine, options in (("default", {}), ("auto", {"engine": "auto"})):
+            for batched, more in (("unbatched", {}), ("batched", {"max_batch": CLIENTS})):
+                model = field.prepare(**options, **more)
+                groups[f"nnservice, {engine} engine, {batched}"] = [field.run(model) for _ in range(CLIENTS)]
+        batch = workloads.Workload("a batch", field.work.path, workloads.tokens(CLIENTS, 8))
+        with Field(arena, batch) as batched_field:
+            engine = timing.fastest(batched_field.in_process([1])).engine
+        triton = {}
+        for instances, threads, delay in ((1, cores(), 0), (1, cores(), 2000), (cores(), 1, 2000)):
+            more = f"dynamic_batching {{ max_queue_delay_microseconds: {delay} }}"
+            more += f" instance_group {{ count: {instances} kind: KIND_CPU }}"
+            setting = Setting(engine, threads)
+            name = field.serve(arena.triton, setting, max_batch=CLIENTS, more=more)
+            title = f"Triton's batcher, {instances} of {setting}, waiting {delay} µs"
+            triton[title] = [field.inline(arena.triton, name) for _ in range(CLIENTS)]
+        rates = {title: rate.sum() for title, rate in _throughputs(groups | triton, 0.5, 3).items()}
+    results.rows += [{"Server": title, "Requests a second": f"{rate:,.0f}"} for title, rate in rates.items()]
+    ours, work = rates["nnservice, auto engine, batched"], f"{CLIENTS} clients, 8-token MiniLM, batching on"
+    for factor, whom, theirs in (
+        (2, "our unbatched throughput", rates["nnservice, auto engine, unbatched"]),
+        (1, "Triton with its batcher", max(rates[title] for title in triton)),
+    ):
+        figure = f"{ours / theirs:.2f}x: {ours:,.0f} a second against {theirs:,.0f}"
+        results.target(work, figure, f"{factor}x {whom}", ours >= factor * theirs)
+
+
+def crowd(arena: Arena, results: Results) -> None:
+    """Four busy models at once."""
+    with ExitStack() as stack:
+        groups, alone = {"in process": [], "default": [], "auto": []}, []
+        for work in workloads.STANDARD:
+            field = stack.enter_context(Field(arena, work))
+            bare = field.in_process([1])
+            times = timing.medians(bare, seconds=0.1, rounds=2)
+            alone.append(min(times.values()))
+            groups["in process"].append(bare[min(times, key=times.__getitem__)])
+            groups["default"].append(field.bind(field.prepare()))
+            groups["auto"].append(field.bind(field.prepare(engine="auto")))
+        rates = _throughputs(groups, 1.0, 3)
+    # Counting requests would reward starving the slow models, so each counts for the time it takes alone.
+    work_done = {title: float(rate @ alone) for title, rate in rates.items()}
+    for title, rate in rates.items():
+        counts = {work.title: f"{count:,.1f}" for work, count in zip(workloads.STANDARD, rate, strict=True)}
+        results.rows.append({"Requests a second": title, **counts, "Cores' worth": f"{work_done[title]:.2f}"})
+    share = work_done["auto"] / work_done["in process"]
+    title = f"four busy models on {cores()} cores"
+    results.target(title, f"{share:.0%}", "90% of single-threaded engines in process", share >= 0.9)
+
+
+def neighbours(arena: Arena, results: Results) -> None:
+    """Beside processes that keep a core busy."""
+    row = functools.partial(_row, results)
+    with Field(arena, workloads.MLP) as field:
+        calls = {"auto": field.bind(field.prepare(engine="auto")), "default": field.bind(field.prepare())}
+        idle = timing.medians(calls)
+        with timing.neighbours(2):
+            busy = timing.medians(calls, seconds=0.6, busy=2)
+    row(workloads.MLP, 0, idle)
+    row(workloads.MLP, 2, busy)
+    results.within("small MLP beside two busy processes", busy["auto"], idle["auto"], 3, "our idle time")
+    for work in (workloads.MLP, *workloads.STANDARD):
+        with Field(arena, work) as field:
+            auto, bare = field.prepare(engine="auto"), field.in_process([1])
+            calls = {"auto": field.bind(auto), "default": field.bind(field.prepare())}
+            calls["threads=1"] = field.bind(field.prepare(engine=auto.engine, threads=1, warm=False))
+            calls["in process, one thread"] = bare[timing.fastest(bare)]
+            # The models have settled on an idle machine, and must now notice by themselves that it no longer is.
+            with timing.neighbours(1):
+                timing.interleave({key: calls[key] for key in ("auto", "default")}, seconds=0.4, rounds=1, busy=1)
+                times = timing.medians(calls, seconds=0.3, rounds=3, busy=1)
+        row(work, 1, times)
+        results.within(f"{work.title} beside a busy process", times["auto"], times["threads=1"], 1.2, "`threads=1`")
+
+
+def _row(results: Results, work: workloads.Workload, busy: int, times: dict[str, float]) -> None:
+    results.rows.append({"µs": work.title, "busy processes": str(busy)} | {k: micro(v) for k, v in times.items()})
