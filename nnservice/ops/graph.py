@@ -173,18 +173,15 @@ class Graph:
     def cast(self, x: Term, to: ElementType) -> str:
         return self.op("Cast", x, to=int(to))
 
-    def real(self, x: Value, fold: bool = False) -> Value:
-        """A float16 or quantised value as float32. Any other stays as it is.
-
-        A quantised constant stays one in the graph, so that an integer kernel can take it, unless `fold`.
-        """
+    def real(self, x: Value) -> Value:
+        """A float16 or quantised value as float32, in the form that an engine turns into an integer kernel."""
         result: str | Array
         if x.element is not ElementType.FLOAT16 and not x.type.is_quantized:
             return x
         if not x.size:
             result = np.zeros(x.shape, np.float32)
-        elif x.data is not None and (fold or x.element is ElementType.FLOAT16):
-            result = self.derived(x.data, ("real", x.index), lambda _: x.real)
+        elif x.data is not None and x.element is ElementType.FLOAT16:
+            result = self.derived(x.data, "float32", lambda _: x.real)
         elif x.element is ElementType.FLOAT16:
             result = self.cast(x, ElementType.FLOAT32)
         elif x.element.dtype.itemsize > 1:
@@ -196,6 +193,19 @@ class Graph:
             scale = x.scale if x.channel_scales is None else x.channel_scales[0]
             result = self.op("DequantizeLinear", x, np.float32(scale), x.element.dtype.type(x.zero_point))
         return Value(OperandType.TENSOR_FLOAT32, ElementType.FLOAT32, x.shape, index=x.index).holding(result)
+
+    def dequantize(self, x: Value) -> Term:
+        """Like `real`, for what must really be computed in float32."""
+        if x.data is not None:
+            floats: Array = self.derived(x.data, ("float32", x.index), lambda _: x.real)
+            return floats
+        if not x.type.is_quantized:
+            return self.real(x)
+        # ONNX Runtime rounds the float weights of a convolution to 8 bits if it reads a DequantizeLinear directly.
+        halved = replace(
+            x, scale=x.scale / 2, channel_scales=None if x.channel_scales is None else x.channel_scales / 2
+        )
+        return self.op("Mul", self.real(halved), 2.0)
 
     def store(self, real: Term, like: Value) -> Term:
         """The inverse of `real`."""

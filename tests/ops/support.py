@@ -6,6 +6,7 @@ Tests give real numbers. A variant turns those marked `real` or `image` into its
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pytest
 
 from nnservice.model import Builder, Operand, OperandType
 from nnservice.model.builder import describe
@@ -59,6 +60,11 @@ ALL = [*FLOATS, QUANT8, SIGNED, replace(SIGNED, name="signed-late", late=True)]
 
 def with_nchw(variants):
     return [*variants, *(replace(variant, name=f"{variant}-nchw", nchw=True) for variant in variants)]
+
+
+def cases(table):
+    """Rows of an operation, its variants and more, as one set of parameters for each variant."""
+    return [pytest.param(op, v, *rest, id=f"{op}-{v}") for op, variants, *rest in table for v in variants]
 
 
 @dataclass(frozen=True)

@@ -45,4 +45,4 @@ def quantize(g: Graph, x: Value, y: Value) -> Term:
     outputs=[tensor("y", FLOAT)],
 )
 def dequantize(g: Graph, x: Value) -> Term:
-    return g.real(x, fold=True)
+    return g.dequantize(x)

@@ -98,7 +98,7 @@ def _convolve(g: Graph, x: Value, kernel: Value, bias: Value, window: Window, gr
         source, amounts = g.zero_padded[x.name]
         order = x.permutation or range(4)
         batch, channels, rows, columns = (amounts[axis] for axis in order)
-        if not any((*batch, *channels)):
+        if source.quantized_like(x) and not any((*batch, *channels)):  # a CAST may have moved the zero point
             x = source.transposed(order)
             before = window.before[0] + rows[0], window.before[1] + columns[0]
             window = replace(window, before=before, after=(window.after[0] + rows[1], window.after[1] + columns[1]))
@@ -196,11 +196,11 @@ def spread(x: Value, kernel: Value, output_shape: list[int] | None, nchw: bool, 
 )
 def transpose_conv_2d(g: Graph, x: Value, kernel: Value, bias: Value, window: Window) -> Term:
     # Engines have no integer kernel for this, so constants are dequantised once, here.
-    weights = g.real(kernel.transposed((3, 0, 1, 2)), fold=True)
+    weights = g.dequantize(kernel.transposed((3, 0, 1, 2)))
     cropped = replace(window, after=(max(window.after[0], 0), max(window.after[1], 0)))
     extra = [max(-after, 0) for after in window.after]
     offsets = _real_bias(g, x, kernel, bias, fold=True)
-    return g.op("ConvTranspose", g.real(x), weights, offsets, output_padding=extra, **cropped.attributes())
+    return g.op("ConvTranspose", g.dequantize(x), weights, offsets, output_padding=extra, **cropped.attributes())
 
 
 def fully_connected_shape(x: Value, weights: Value, bias: Value) -> Shape:

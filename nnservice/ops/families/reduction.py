@@ -60,9 +60,9 @@ _logical(Op.REDUCE_ANY, "ReduceMax", False)
     **_reduction(FLOAT | QUANT8, T.INT32, stored=True) | {"outputs": [tensor("y", quantization=KEPT, stored=True)]},
 )
 def mean(g: Graph, x: Value, axes: list[int], y: Value) -> Term:
-    if not (x.size and x.type.is_quantized and x.rank == 4 and axes == [1, 2]):
+    if not (x.size and (x.type.is_quantized or x.permutation) and x.rank == 4 and axes == [1, 2]):
         return g.store(_reduce(g, "ReduceMean", g.real(x), axes, y, 0), y)
-    # The end of many quantised networks. As a pooling, it has an integer kernel.
+    # The end of many networks. As a pooling, it has an integer kernel, and takes the layout that convolutions leave.
     pooled = g.store(g.op("GlobalAveragePool", g.real(x.transposed((0, 3, 1, 2)))), y)
     return g.reshape(g.value(pooled, y, (x.shape[0], x.shape[3], 1, 1)).transposed((0, 2, 3, 1)), y.shape)
 

@@ -143,10 +143,14 @@ def _resizing(*layout: Any) -> dict[str, Any]:
     }
 
 
-@operation(Op.RESIZE_BILINEAR, **_resizing(trailing(LAYOUT)))
+@operation(Op.RESIZE_BILINEAR, **_resizing(trailing(LAYOUT)), stored=True)
 def resize_bilinear(g: Graph, x: Value, align_corners: bool, half_pixel_centers: bool, y: Value) -> Term:
     mode = "align_corners" if align_corners else "half_pixel" if half_pixel_centers else "asymmetric"
-    return g.op("Resize", x, None, None, y.shape, mode="linear", coordinate_transformation_mode=mode)
+    # ONNX Runtime moves this one transposition past a Resize, and then has no kernel for the axes that are resized.
+    order = (0, 1, 3, 2) if x.permutation == (0, 2, 3, 1) else (0, 1, 2, 3)
+    real, resized = g.real(x.transposed(order)), y.transposed(order)
+    result = g.op("Resize", real, None, None, resized.shape, mode="linear", coordinate_transformation_mode=mode)
+    return g.value(g.store(result, y), y, resized.shape).transposed(order)
 
 
 def _nearest(extent: int, size: int, align_corners: bool, half_pixel_centers: bool) -> Array:
