@@ -1,0 +1,133 @@
+"""Choosing an engine, a device and a precision, by name or by trial."""
+
+import io
+import time
+
+import numpy as np
+import pytest
+
+from nnservice import errors
+from nnservice.engines import Options, catalogue, open_compiled, open_model
+from nnservice.engines.auto import open_fastest
+from nnservice.memory.sealed import SAMPLES
+from tests.engines.models import files_of, floats, load, parse, tflite_add
+
+ADD_TEN = parse("(float[N] x) => (float[N] y) { y = Add(x, ten) }", ten=floats(10))
+
+
+def npz(**arrays):
+    stream = io.BytesIO()
+    np.savez(stream, **arrays)
+    return {SAMPLES: stream.getvalue()}
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "error", "words"),
+    [
+        (ADD_TEN, {"engine": "tensorflow"}, errors.InvalidArgument, "choose from onnxruntime"),
+        (ADD_TEN, {"precision": "int3"}, errors.InvalidArgument, "bf16"),
+        (ADD_TEN, {"engine": "litert"}, errors.Unsupported, "does not read ONNX"),
+        (ADD_TEN, {"engine": "onnxruntime", "precision": "bf16"}, errors.Unsupported, "openvino has"),
+        (ADD_TEN, {"device": "tpu"}, errors.Unsupported, "no device 'tpu'"),
+        (ADD_TEN, {"device": "azure"}, errors.Unsupported, "no device"),
+        (ADD_TEN, {"engine": "auto", "device": "tpu"}, errors.Unsupported, "no device"),
+        (ADD_TEN, {"engine": "reference", "device": "gpu"}, errors.Unsupported, "no device"),
+        (ADD_TEN, {"engine": "openvino", "device": "GPU.7"}, errors.Unsupported, "no device"),
+        (tflite_add(), {"device": "gpu"}, errors.Unsupported, "no device"),
+        (tflite_add(), {"engine": "onnxruntime"}, errors.Unsupported, "use litert"),
+        (b"not a model", {}, errors.InvalidModel, "not ONNX"),
+    ],
+    ids=lambda value: str(value) if isinstance(value, dict) else "",
+)
+def test_what_cannot_be_had_is_refused(client, model, options, error, words):
+    with pytest.raises(error, match=words):
+        client.prepare(model, **options)
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setattr(catalogue, "_present", lambda package: package == "onnx")
+    with pytest.raises(errors.Unsupported, match=r"pip install '\.\[litert\]'"):
+        load(tflite_add())
+    with pytest.raises(errors.Unsupported, match=r"pip install '\.\[openvino\]'"):
+        load(ADD_TEN, engine="openvino")
+    assert load(ADD_TEN).engine == load(ADD_TEN, engine="auto").engine == "reference"
+
+
+def test_auto_reports_the_times_on_the_samples(client):
+    with client.prepare(ADD_TEN, engine="auto", samples={"x": floats(1, 2, 3)}) as model:
+        assert all(word in model.engine_reason for word in ("onnxruntime", "openvino", "µs", "the samples"))
+        assert model.run([floats(1)])["y"] == 11
+
+
+def staged_trial(rival_model, slow):
+    """A real trial, in which OpenVINO gets `rival_model` and one engine is made slow."""
+
+    def open_with(options):
+        session = load(rival_model if options.engine else ADD_TEN, engine=options.engine)
+        bind = session.bind
+
+        def slow_bind(*arguments):
+            run = bind(*arguments)
+
+            def call():
+                time.sleep(0.01)
+                return run()
+
+            call.cancel = run.cancel
+            return call
+
+        if session.engine == slow:
+            session.bind = slow_bind
+        return session
+
+    return open_fastest(files_of(ADD_TEN), Options(engine="auto"), open_with)
+
+
+@pytest.mark.parametrize(("slow", "winner"), [("onnxruntime", "openvino"), ("openvino", "onnxruntime")])
+def test_auto_keeps_the_faster_engine_also_in_its_export(slow, winner):
+    session = staged_trial(ADD_TEN, slow)
+    restored = open_compiled(session.export(), Options(engine="auto"))
+    assert (session.engine, restored.engine, restored.reason) == (winner, winner, session.reason)
+    assert restored.run([floats(1)])[0] == 11
+
+
+def test_auto_rejects_a_faster_engine_that_disagrees():
+    session = staged_trial(parse("(float[N] x) => (float[N] y) { y = Add(x, ten) }", ten=floats(10.01)), "onnxruntime")
+    assert session.engine == "onnxruntime"
+    assert "'y' disagrees" in session.reason
+
+
+def test_auto_keeps_its_choice_for_an_engine_with_no_compiled_form():
+    session = open_model(files_of(tflite_add()), Options(engine="auto"))
+    restored = open_compiled(session.export(), Options(engine="auto"))
+    assert (restored.engine, restored.reason) == ("litert", session.reason)
+    assert restored.run([floats(1, 2)])[0].tolist() == [11, 12]
+
+
+def test_auto_asks_for_samples_when_it_cannot_make_up_inputs():
+    model = parse("(float[N] x) => (float[7,1] y) { y = Reshape(x, to) }", to=np.array([7, 1]))
+    assert "give samples" in load(model, engine="auto").reason
+    assert "µs" in load(model, npz(x=np.zeros(7)), engine="auto").reason
+
+
+def test_auto_never_takes_away_an_optional_input():
+    session = load(parse("(float[1] x, float[1] w) => (float[1] y) { y = Add(x, w) }", w=floats(10)), engine="auto")
+    assert "inputs or outputs differ" in session.reason
+    assert session.run([floats(1), floats(2)])[0] == 3
+
+
+@pytest.mark.parametrize(
+    ("samples", "words"),
+    [
+        (npz(), "lack input 'x'"),
+        (npz(x=floats(1), z=floats(1)), r"name \['z'\]"),
+        (npz(x=floats([1])), r"must be float32\[N\]"),
+        (npz(x=np.array(["one"])), r"must be float32\[N\]"),
+        (npz(x=np.array([None])), "not a usable"),
+        ({SAMPLES: b"junk"}, "not a usable"),
+    ],
+    ids=range(6),
+)
+def test_bad_samples_are_refused(samples, words):
+    with pytest.raises(errors.InvalidArgument, match=words):
+        load(ADD_TEN, samples, engine="auto")

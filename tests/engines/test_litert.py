@@ -1,0 +1,122 @@
+""".tflite files through the daemon."""
+
+import numpy as np
+import pytest
+from ai_edge_litert import schema_py_generated as tfl
+from ai_edge_litert.interpreter import Interpreter
+
+from nnservice import errors
+from tests.engines.models import floats, tflite, tflite_add
+
+
+def test_real_networks_give_litert_own_results(client, shared):
+    paths = sorted((shared / "networks").glob("*.tflite"))
+    assert paths
+    for path in paths:
+        interpreter = Interpreter(str(path))
+        interpreter.allocate_tensors()
+        (source,), (result,) = interpreter.get_input_details(), interpreter.get_output_details()
+        with client.prepare(path) as model:
+            assert model.engine == "litert"
+            assert (model.inputs[0].scale, model.inputs[0].zero_point) == source["quantization"]
+            for seed in range(2):
+                x = np.random.default_rng(seed).integers(0, 256, source["shape"]).astype(source["dtype"])
+                interpreter.set_tensor(source["index"], x)
+                interpreter.invoke()
+                assert np.array_equal(model.run([x])[result["name"]], interpreter.get_tensor(result["index"])), path
+
+
+def test_an_open_axis_takes_any_extent(client):
+    with client.prepare(tflite_add([-1])) as model:
+        for count in (1, 5, 2, 5):
+            assert model.run([floats(*range(count))])["y"].tolist() == list(range(10, 10 + count))
+
+
+def test_an_output_shape_may_depend_on_the_data(client):
+    tensors = [("x", [3], "BOOL", None), ("y", [-1, 1], "INT64", None)]
+    with client.prepare(tflite(tensors, [("WHERE", [0], [1], None)], [0], [1])) as model:
+        for x in ([0, 1, 0], [0, 1, 0], [1, 1, 1], [0, 0, 0], [1, 0, 1]):
+            assert model.run([np.array(x, bool)])["y"].tolist() == np.argwhere(x).tolist()
+
+
+def test_strings_cross_and_a_bad_index_is_the_callers_fault(client):
+    tensors = [("words", [2], "STRING", None), ("i", [1], "INT32", None), ("y", [1], "STRING", None)]
+    words = np.array(["a", "né"], object)
+    with client.prepare(tflite(tensors, [("GATHER", [0, 1], [2], tfl.GatherOptionsT())], [0, 1], [2])) as model:
+        with pytest.raises(errors.InvalidArgument):
+            model.run([words, np.array([2], np.int32)])
+        assert model.run([words, np.array([1], np.int32)])["y"].tolist() == ["né"]
+
+
+def recurrent():
+    """y = state = x + state, in a variable tensor."""
+    one, zero = floats(1), floats(0)
+    shapes = {"x": [1, 1], "w": [1, 1], "r": [1, 1], "b": [1], "state": [1, 1], "y": [1, 1]}
+    tensors = [(name, shape, "FLOAT32", {"w": one, "r": one, "b": zero}.get(name)) for name, shape in shapes.items()]
+
+    def mark(model):
+        model.subgraphs[0].tensors[4].isVariable = True
+
+    return tflite(tensors, [("RNN", [0, 1, 2, 3, 4], [5], tfl.RNNOptionsT())], [0], [5], mark)
+
+
+def remembering():
+    """y = state = x + state, in a resource variable."""
+    handle = tfl.VarHandleOptionsT()
+    handle.container, handle.sharedName = "c", "v"
+    tensors = [("x", [1, 1], "FLOAT32", None), ("v", [], "RESOURCE", None), ("y", [1, 1], "FLOAT32", None)]
+    tensors += [("old", [1, 1], "FLOAT32", None)]
+    operators = [("VAR_HANDLE", [], [1], handle), ("READ_VARIABLE", [1], [3], None)]
+    operators += [("ADD", [0, 3], [2], tfl.AddOptionsT()), ("ASSIGN_VARIABLE", [1, 2], [], None)]
+    once = tfl.CallOnceOptionsT()
+    once.initSubgraphIndex = 1
+    operators = [("CALL_ONCE", [], [], once), *operators]
+    tensors += [("zero", [1, 1], "FLOAT32", floats(0))]
+
+    def add_initializer(model):
+        main, start, assign = model.subgraphs[0], tfl.SubGraphT(), tfl.OperatorT()
+        assign.opcodeIndex, assign.inputs, assign.outputs = 4, [1, 4], []
+        start.tensors, start.operators, start.inputs, start.outputs = main.tensors, [main.operators[1], assign], [], []
+        model.subgraphs.append(start)
+
+    return tflite(tensors, operators, [0], [2], add_initializer)
+
+
+@pytest.mark.parametrize("build", [recurrent, remembering])
+def test_no_state_reaches_the_next_execution(client, build):
+    interpreter = Interpreter(model_content=build())
+    interpreter.allocate_tensors()
+    for _ in range(2):
+        interpreter.set_tensor(0, floats([5]))
+        interpreter.invoke()
+    assert interpreter.get_tensor(interpreter.get_output_details()[0]["index"]) == 10  # left alone, it accumulates
+    with client.prepare(build()) as model:
+        assert [model.run([floats([5])])["y"].item() for _ in range(3)] == [5, 5, 5]
+
+
+def test_an_unknown_operation_is_unsupported(client):
+    tensors = [(name, [2], "FLOAT32", None) for name in "xmy"]
+    content = tflite(tensors, [("NEG", [0], [1], None), ("Magic", [1], [2], None)], [0], [2])
+    with pytest.raises(errors.Unsupported, match="Magic"):
+        client.prepare(content)
+    answers = client.supported_operations(content)
+    assert [(answer.operation, answer.supported) for answer in answers] == [("NEG", True), ("Magic", False)]
+
+
+def name_a_file(model):
+    model.externalBufferGroups = [tfl.ExternalBufferGroupT()]
+    model.externalBufferGroups[0].name = "weights.bin"
+
+
+@pytest.mark.parametrize(
+    ("content", "error"),
+    [
+        (tflite_add()[:100], errors.InvalidModel),
+        (tflite_add([1 << 20, 1 << 20]), errors.ResourceExhausted),
+        (tflite_add(edit=name_a_file), errors.Unsupported),
+    ],
+    ids=["cut short", "terabytes", "names a file"],
+)
+def test_bad_files_are_refused(client, content, error):
+    with pytest.raises(error):
+        client.prepare(content)
