@@ -4,6 +4,7 @@ import contextlib
 import errno
 import ipaddress
 import os
+import re
 import socket
 import stat
 from collections.abc import Iterator
@@ -72,6 +73,19 @@ def tcp_listener(host: str, port: int) -> socket.socket:
     with _explained(join(host, port)):
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::")
+
+
+@contextlib.contextmanager
+def vsock_listener(address: str) -> Iterator[socket.socket]:
+    match = re.fullmatch(r"(-1|[0-9]{1,10}):([0-9]{1,10})", address)
+    if not match or max(map(int, match.groups())) >= 1 << 32:
+        raise InvalidArgument(f"{address!r} is not CID:PORT")
+    with contextlib.ExitStack() as stack:
+        with _explained(f"vsock:{address}"):
+            listener = stack.enter_context(socket.socket(socket.AF_VSOCK))
+            listener.bind((int(match[1]) % (1 << 32), int(match[2])))
+            listener.listen(_BACKLOG)
+        yield listener
 
 
 @contextlib.contextmanager
