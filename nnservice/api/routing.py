@@ -19,7 +19,13 @@ log = logging.getLogger(__name__)
 Code = grpc.StatusCode
 Context = grpc.ServicerContext
 
+
+class AlreadyExists(errors.InvalidArgument):
+    """A name is taken. Only foreign protocols have names that clients choose."""
+
+
 CODES: Mapping[type, grpc.StatusCode] = {
+    AlreadyExists: Code.ALREADY_EXISTS,
     errors.InvalidArgument: Code.INVALID_ARGUMENT,
     errors.Unsupported: Code.UNIMPLEMENTED,
     errors.LeaseLost: Code.FAILED_PRECONDITION,

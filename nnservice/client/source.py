@@ -15,6 +15,7 @@ from nnservice.errors import InvalidArgument, InvalidModel, MissingFiles
 from nnservice.memory.pool import storage_error
 from nnservice.memory.sealed import CHUNK, MAIN, SAMPLES, WEIGHTS, Files, SealedFile, close_files
 from nnservice.model import Model
+from nnservice.model.paths import companion
 from nnservice.numerics.elements import Bytes
 from nnservice.numerics.tensorfile import archive
 
@@ -70,20 +71,12 @@ class Snapshot:
                 # The daemon says which, so make sure that the model does too, and that it stays in its folder.
                 if main.find(name.encode()) < 0 or "\0" in name:
                     raise InvalidModel(str(missing)) from None
-                if Path(name).is_absolute() or ".." in Path(name).parts or not _belongs(self._path, name):
-                    raise InvalidModel(f"the model refers to {name!r}, which is outside its folder") from None
-                self._add(name, _read(self._path.parent / name))
+                self._add(name, _read(companion(self._path, name)))
 
 
 def load(source: ModelSource, attempt: Callable[[Files], T]) -> T:
     """Call `attempt` with the model's files, which stay open."""
     return Snapshot(source).complete(attempt)
-
-
-def _belongs(model: Path, name: str) -> bool:
-    """A link may lead where the model's own does, as in Hugging Face's cache, but nowhere else."""
-    target = (model.parent / name).resolve()
-    return any(target.is_relative_to(folder) for folder in (model.parent.resolve(), model.resolve().parent))
 
 
 def _contents(source: ModelSource) -> dict[str, Iterable[Bytes]]:

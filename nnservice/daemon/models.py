@@ -13,7 +13,15 @@ from nnservice.daemon.quota import Quota
 from nnservice.daemon.settings import Settings
 from nnservice.daemon.source import Source
 from nnservice.daemon.supervisor import Supervisor
-from nnservice.errors import Error, InvalidArgument, MissedDeadline, NotFound, ResourceExhausted
+from nnservice.errors import (
+    Error,
+    InvalidArgument,
+    MissedDeadline,
+    NotFound,
+    ResourceExhausted,
+    Unavailable,
+    UnknownModel,
+)
 from nnservice.v1 import service_pb2 as pb
 from nnservice.v1 import worker_pb2
 
@@ -31,15 +39,19 @@ class ModelTable:
         self._preparing = Lease(settings)  # holds each model while it loads
         self.names: dict[str, Prepared] = {}
         """The models that --models serves. Their owner holds them."""
+        self.expected: set[str] = set()
+        """Names whose first load is under way. Clients wait for these as they do for a daemon that is starting."""
         self.cache = Cache(settings, supervisor.forkserver.capabilities().engines) if settings.cache else None
 
     def new_source(self, compiled: bool = False) -> Source:
         return Source(self._memory, self._settings.max_model_size, compiled)
 
     def find(self, id_or_name: str) -> Prepared:
+        if id_or_name in self.expected:
+            raise Unavailable(f"model {id_or_name!r} is still loading")
         model = self._models.get(id_or_name) or self.names.get(id_or_name)
         if model is None or not model.loaded:
-            raise NotFound(f"no model {id_or_name[:80]!r} is prepared here")
+            raise UnknownModel(f"no model {id_or_name[:80]!r} is prepared here")
         if model.unheld_since:
             model.unheld_since = monotonic()
         return model

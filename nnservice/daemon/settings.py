@@ -35,6 +35,12 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def log_format(text: str) -> str:
+    if text not in ("text", "json"):
+        raise ValueError(text)
+    return text
+
+
 def setting(default: T, parse: Callable[[str], Any], text: str, metavar: str = "") -> T:
     metadata = {"parse": parse, "help": text, "metavar": metavar or parse.__name__.upper()}
     return dataclasses.field(default=default, metadata=metadata)
@@ -44,12 +50,20 @@ def setting(default: T, parse: Callable[[str], Any], text: str, metavar: str = "
 class Settings:
     socket: Path | None = setting(None, Path, "serve on this unix socket, with shared memory")
     listen: str = setting("", str, "serve on this TCP address", "HOST:PORT")
+    vsock: str = setting("", str, "serve virtual machines on this vsock address; CID -1 is any", "CID:PORT")
     metrics: str = setting("", str, "serve /metrics, /livez and /readyz over HTTP", "HOST:PORT")
     models: Path | None = setting(None, Path, "serve the models in this folder by name", "DIR")
+    models_poll: float = setting(1.0, seconds, "look for changes in --models this often; 0 for never")
     cache: Path | None = setting(None, Path, "keep compiled models in this folder", "DIR")
     pool_root: Path | None = setting(None, Path, "let clients register the files beneath this folder as pools", "DIR")
-    insecure: bool = setting(False, bool, "allow --listen beyond loopback without authentication")
+    insecure: bool = setting(False, bool, "allow --vsock, and --listen beyond loopback without authentication")
+    tls_cert: Path | None = setting(None, Path, "serve --listen with TLS, by this PEM certificate chain", "FILE")
+    tls_key: Path | None = setting(None, Path, "the certificate's PEM key", "FILE")
+    tls_client_ca: Path | None = setting(None, Path, "admit only TCP clients certified by these authorities", "FILE")
+    tokens: Path | None = setting(None, Path, "admit only TCP clients with a token from these USER TOKEN lines", "FILE")
+    log_format: str = setting("text", log_format, "write the log as text or json", "FORMAT")
     engine: str = setting("", str, "the engine for models that name none, such as auto", "NAME")
+    nnhal_device: str = setting("", str, "the OpenVINO device for nn-hal's float models, such as GPU", "NAME")
     cores: int = setting(
         machine.cores(), count, "threads for all workers together; by default, from cgroup and affinity"
     )
@@ -87,8 +101,18 @@ class Settings:
     def __post_init__(self) -> None:
         if self.max_workers > page.MAX_WORKERS:
             raise InvalidArgument(f"--max-workers is {self.max_workers}, but may be at most {page.MAX_WORKERS}")
+        if self.models and not self.models.is_dir():
+            raise InvalidArgument(f"--models {str(self.models)!r} is not a folder")
         if self.pool_root and not self.pool_root.is_dir():
             raise InvalidArgument(f"--pool-root {str(self.pool_root)!r} is not a folder")
+        if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
+            raise InvalidArgument("TLS needs both --tls-cert and --tls-key")
+        if (self.tls_cert or self.tokens) and not self.listen:
+            raise InvalidArgument(
+                "certificates and tokens are for --listen; a socket is guarded by its owner and group"
+            )
+        if self.vsock and (self.tls_client_ca or self.tokens):
+            raise InvalidArgument("a driver on --vsock cannot authenticate; give it a daemon of its own")
 
     def limits(self) -> dict[str, float]:
         return {name.replace("_", "-"): value for name, value in vars(self).items() if name.startswith("max_")}

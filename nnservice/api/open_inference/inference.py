@@ -1,0 +1,129 @@
+"""One inference request, from its message to the relay and back. Most of its work is done once, by a `Plan`."""
+
+from time import monotonic
+from typing import Any
+
+from nnservice.api.open_inference.plan import REGION, Plan, field_head
+from nnservice.api.open_inference.protocol import pb, raw_contents
+from nnservice.api.open_inference.regions import Region, Regions
+from nnservice.api.open_inference.statistics import Statistics
+from nnservice.daemon.core import Daemon
+from nnservice.daemon.repository import Repository, Served
+from nnservice.errors import InvalidArgument, NotFound, ResourceExhausted
+from nnservice.memory.cancellation import Cancellation
+from nnservice.memory.lane import NO_TERMS, Terms
+from nnservice.numerics.elements import Bytes
+
+_MAX_PLANS = 4096
+_LARGEST_KEY = 4096
+_MAX_MESSAGE = (2 << 30) - (1 << 20)
+_IN_STREAM = pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
+_FINAL = pb.ModelInferResponse(parameters={"triton_final_response": {"bool_param": True}}).SerializeToString()
+
+
+class Inference:
+    def __init__(self, daemon: Daemon, repository: Repository) -> None:
+        self._daemon, self._repository = daemon, repository
+        self._plans: dict[tuple[bytes | int, ...], Plan] = {}
+        self._statistics: dict[str, Statistics] = {}
+        self._running: dict[Cancellation, Plan] = {}
+        self.regions = Regions(daemon, self._regions_in_use)
+
+    def statistics(self, served: Served) -> Statistics:
+        name = served.model.name
+        statistics = self._statistics.get(name)
+        if statistics is None or statistics.version != served.version:
+            statistics = self._statistics[name] = Statistics(name, served.version)
+        return statistics
+
+    def answer(self, request: Any, deadline: float | None, cancellation: Cancellation, streamed: bool = False) -> bytes:
+        """A serialised ModelInferResponse, or one wrapped for a stream. The request is emptied of its id and data."""
+        began, tail = monotonic(), _FINAL if streamed else b""
+        if request.id:
+            tail += pb.ModelInferResponse(id=request.id).SerializeToString()  # protobuf merges what is joined
+            request.id = ""
+        with self._daemon.admit():
+            data = _take_data(request)
+            key = (request.SerializeToString(), *map(len, data))
+            plan = self._plans.get(key)
+            while True:
+                try:
+                    if plan is None or not self._is_current(plan):
+                        plan = None
+                        plan = self._plan(request, data, key)
+                    return self._run(plan, data, began, deadline, cancellation, tail, streamed)
+                except Exception as error:
+                    # A model or a region may have been replaced since we looked.
+                    if plan is None or not isinstance(error, NotFound) or self._is_current(plan):
+                        if served := self._repository.served.get(request.model_name):
+                            self.statistics(served).failed(monotonic() - began)
+                        raise
+
+    def _is_current(self, plan: Plan) -> bool:
+        if self._repository.served.get(plan.served.model.name) is not plan.served:
+            return False
+        return not plan.regions or all(self.regions.named.get(region.name) is region for region in plan.regions)
+
+    def _plan(self, request: Any, data: list[Bytes], key: tuple[Any, ...]) -> Plan:
+        served = self._repository.find(request.model_name, request.model_version)
+        plan = Plan(request, list(map(len, data)), served, self.regions, self.statistics(served))
+        if len(self._plans) >= _MAX_PLANS:
+            self._plans = {}
+        if len(key[0]) <= _LARGEST_KEY:
+            self._plans[key] = plan
+        return plan
+
+    def _run(
+        self,
+        plan: Plan,
+        data: list[Bytes],
+        began: float,
+        deadline: float | None,
+        cancellation: Cancellation,
+        tail: bytes,
+        streamed: bool,
+    ) -> bytes:
+        if plan.timeout:
+            deadline = min(began + plan.timeout, deadline or float("inf"))
+        self._running[cancellation] = plan
+        sent = monotonic()
+        try:
+            with self._daemon.relay.execute(
+                plan.served.model,
+                plan.inputs,
+                plan.outputs,
+                [None if source is None else (data[source],) for source in plan.sources],
+                lease=self.regions.lease,
+                terms=NO_TERMS if deadline is None else Terms(deadline),
+                nice=plan.nice,
+                cancellation=cancellation,
+            ) as layout:
+                ran = monotonic()
+                pieces = plan.answer(layout)
+                pieces.append(tail)
+                if (size := sum(map(len, pieces))) > _MAX_MESSAGE:
+                    raise ResourceExhausted(f"{size} bytes of outputs do not fit in one message; use shared memory")
+                if streamed:
+                    pieces.insert(0, field_head(_IN_STREAM, size))
+                answer = b"".join(pieces)
+        finally:
+            del self._running[cancellation]
+        plan.statistics.succeeded(plan.rows, monotonic() - began, ran - sent)
+        return answer
+
+    def _regions_in_use(self) -> list[Region]:
+        return [region for plan in self._running.copy().values() for region in plan.regions]
+
+
+def _take_data(request: Any) -> list[Bytes]:
+    """The bytes of each input that is not in shared memory, taken out of the request."""
+    data: list[Bytes] = request.raw_input_contents[:]
+    if raw := bool(data):
+        request.ClearField("raw_input_contents")
+    for tensor in request.inputs:
+        if tensor.HasField("contents") and tensor.contents.ListFields() and (raw or REGION in tensor.parameters):
+            raise InvalidArgument(f"input {tensor.name!r} has typed contents beside raw contents or shared memory")
+        if not raw and REGION not in tensor.parameters:
+            data.append(raw_contents(tensor))
+            tensor.ClearField("contents")
+    return data

@@ -1,0 +1,231 @@
+"""The folder given to --models: keep the best version of each model in it loaded, and served under its name."""
+
+import logging
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from time import monotonic, thread_time
+from typing import Literal, NamedTuple
+
+from nnservice.daemon.core import Daemon
+from nnservice.daemon.leases import Lease
+from nnservice.daemon.prepared import Prepared
+from nnservice.daemon.repository_layout import Stamp, Version, scan
+from nnservice.daemon.repository_loading import Attempt
+from nnservice.errors import Error, InvalidArgument, NotFound, Unavailable, Unsupported
+from nnservice.memory.wire import pack_error, unpack_error
+
+log = logging.getLogger(__name__)
+
+_OBJECTION = "a model of --models has never loaded"
+_REST_PER_SCAN = 500  # times a scan's CPU time, so that a large folder is polled less often and not at more cost
+_FIRST_RETRY = 1.0
+_LONGEST_RETRY = 300.0
+
+State = Literal["READY", "LOADING", "UNAVAILABLE"]
+Sight = tuple[tuple[Version, Stamp], ...]
+
+
+class Served(NamedTuple):
+    model: Prepared
+    version: int
+
+
+class Row(NamedTuple):
+    name: str
+    version: int
+    state: State
+    reason: str = ""
+
+
+class _Entry:
+    """One name. Its lock is held for the whole of a load."""
+
+    def __init__(self, name: str, versions: tuple[Version, ...]) -> None:
+        self.name, self.versions = name, versions
+        self.lock = threading.Lock()
+        self.attempts: dict[Version, Attempt] = {}
+        self.winner: Attempt | None = None  # the one whose model is being served
+        self.unloaded = False
+        self.seen: Sight | None = None
+        self.handled: Sight | None = None
+        self.job: Future[None] | None = None
+        self.patience = _FIRST_RETRY
+        self.retry_at = float("inf")
+
+    def look(self) -> Sight:
+        return tuple((version, (self.attempts.get(version) or Attempt(version)).look()) for version in self.versions)
+
+
+class Repository:
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon, self._root = daemon, daemon.settings.models
+        self._lease = Lease(daemon.settings)
+        self._lease.models.limit = daemon.settings.max_models
+        self._lock = threading.Lock()
+        self._loaders = ThreadPoolExecutor(max(2, min(daemon.settings.cores, 8)), "repository")
+        self._entries: dict[str, _Entry] = {}
+        self._awaited: set[str] = set()
+        self.served: dict[str, Served] = {}
+        if self._root:
+            self._start()
+
+    def find(self, name: str, version: str = "") -> Served:
+        loading, served = name in self._daemon.models.expected, self.served.get(name)
+        if served is None:
+            if loading:
+                raise Unavailable(f"model {name!r} is still loading")
+            reason = next((row.reason for row in self.index() if row.name == name and row.reason), "")
+            raise NotFound(f"model {name!r} is not being served: {reason}") if reason else self._unknown(name)
+        if version and version != str(served.version):
+            raise NotFound(f"model {name!r} is served in version {served.version}, not {version[:80]!r}")
+        return served
+
+    def index(self) -> list[Row]:
+        """For each model, the version that serves, and any that should have taken its place."""
+        rows = []
+        for name, entry in sorted(self._entries.copy().items()):
+            served, attempts = self.served.get(name), entry.attempts.copy()
+            for version in entry.versions:
+                attempt = attempts.get(version)
+                if attempt and attempt is entry.winner:
+                    break
+                if entry.unloaded:
+                    rows.append(Row(name, version.number, "UNAVAILABLE", "unloaded"))
+                elif attempt and attempt.error:
+                    rows.append(Row(name, version.number, "UNAVAILABLE", str(attempt.error)))
+                    if not served or version.number > served.version:
+                        continue
+                else:
+                    rows.append(Row(name, version.number, "LOADING"))
+                break
+            if served:
+                rows.append(Row(name, served.version, "READY"))
+        return rows
+
+    def load(self, name: str) -> None:
+        """Serve what the folder holds now, and raise if that is not its highest version."""
+        if not self._root or not (versions := self._scan().get(name)):
+            raise self._unknown(name)
+        while True:
+            entry = self._entry(name, versions)
+            with entry.lock:
+                if self._entries.get(name) is entry:
+                    entry.versions, entry.unloaded = versions, False
+                    if error := self._choose(entry, versions, again=True):
+                        raise type(error)(f"model {name!r} did not load: {error}")
+                    return
+
+    def unload(self, name: str) -> None:
+        """It stays unloaded, whatever its files do, until it is loaded by name or removed."""
+        if entry := self._entries.get(name):
+            with entry.lock:
+                entry.unloaded = True
+                self._serve(entry, None, None)
+
+    def _unknown(self, name: str) -> NotFound:
+        return NotFound(f"no model {name[:300]!r} is here" + ("" if self._root else "; the daemon has no --models"))
+
+    def _scan(self) -> dict[str, tuple[Version, ...]]:
+        try:
+            return scan(str(self._root))
+        except OSError as error:
+            raise Unavailable(f"cannot list --models {str(self._root)!r}: {error.strerror}") from None
+
+    def _entry(self, name: str, versions: tuple[Version, ...]) -> _Entry:
+        return self._entries.get(name) or self._entries.setdefault(name, _Entry(name, versions))
+
+    def _start(self) -> None:
+        found = self._scan()
+        self._awaited = set(found)
+        self._daemon.models.expected.update(found)
+        self._daemon.readiness.set(_OBJECTION, bool(found))
+        for name, versions in sorted(found.items()):
+            entry = self._entry(name, versions)
+            entry.job = self._loaders.submit(self._update, entry)
+        if self._daemon.settings.models_poll:
+            threading.Thread(target=self._watch, name="repository", daemon=True).start()
+
+    def _watch(self) -> None:
+        """By polling, since inotify hears nothing from NFS and FUSE, and a link's target may lie anywhere."""
+        cost, complaint = 0.0, ""
+        while not self._daemon.closing.wait(max(self._daemon.settings.models_poll, _REST_PER_SCAN * cost)):
+            began = thread_time()
+            try:
+                found, complaint = self._scan(), ""
+            except Unavailable as error:
+                if complaint != (complaint := str(error)):
+                    log.warning("%s; its models stay as they are", complaint)
+                continue
+            for name in found.keys() | self._entries.copy().keys():
+                self._consider(self._entry(name, ()), found.get(name, ()))
+            cost = thread_time() - began
+
+    def _consider(self, entry: _Entry, versions: tuple[Version, ...]) -> None:
+        """Act on a change only once it has held still from one poll to the next, which a copy in progress does not."""
+        if (entry.job and not entry.job.done()) or not entry.lock.acquire(blocking=False):
+            return
+        try:
+            entry.versions = versions
+            before, entry.seen = entry.seen, entry.look()
+            if entry.seen == before and (entry.seen != entry.handled or monotonic() > entry.retry_at):
+                entry.handled = entry.seen
+                entry.job = self._loaders.submit(self._update, entry)
+        finally:
+            entry.lock.release()
+
+    def _update(self, entry: _Entry) -> None:
+        with entry.lock:
+            if not entry.versions:
+                self._serve(entry, None, None)
+                del self._entries[entry.name]
+            elif not entry.unloaded and not self._daemon.closing.is_set():
+                self._choose(entry, entry.versions, again=monotonic() > entry.retry_at)
+
+    def _choose(self, entry: _Entry, versions: tuple[Version, ...], again: bool) -> Error | None:
+        """Serve the highest version that loads, and return why the highest did not. `again` repeats failed attempts."""
+        entry.attempts = {version: entry.attempts[version] for version in versions if version in entry.attempts}
+        errors = []
+        for version in versions:
+            attempt = entry.attempts.get(version)
+            if not attempt or attempt.outdated or (again if attempt.error else attempt is not entry.winner):
+                attempt = self._try(entry, version)
+            if not attempt.error:
+                break
+            errors.append(attempt.error)
+            if entry.winner and version.number <= entry.winner.version.number:
+                break  # what is serving is better than anything older
+        self._daemon.models.expected.discard(entry.name)
+        # A wrong file stays wrong until it changes. A full daemon or a failing disk may recover unseen.
+        if all(isinstance(error, InvalidArgument | Unsupported) for error in errors):
+            entry.retry_at, entry.patience = float("inf"), _FIRST_RETRY
+        else:
+            entry.retry_at, entry.patience = monotonic() + entry.patience, min(2 * entry.patience, _LONGEST_RETRY)
+        return errors[0] if errors else None
+
+    def _try(self, entry: _Entry, version: Version) -> Attempt:
+        entry.attempts[version] = attempt = Attempt(version)
+        try:
+            self._serve(entry, attempt, attempt.load(self._daemon, self._lease, entry.name))
+        except Exception as error:
+            attempt.error = unpack_error(pack_error(error))  # bounded text, and no traceback that holds tensors
+            if not self._daemon.closing.is_set():
+                log.error("model %r version %d did not load: %r", entry.name, version.number, str(attempt.error))
+        return attempt
+
+    def _serve(self, entry: _Entry, attempt: Attempt | None, model: Prepared | None) -> None:
+        """The name moves before the old model is released, so whoever finds that one gone finds its successor."""
+        name, models, old = entry.name, self._daemon.models, self.served.get(entry.name)
+        entry.winner = attempt
+        if attempt and model:
+            models.names[name], self.served[name] = model, Served(model, attempt.version.number)
+            log.info("serving model %r version %d as %s", name, attempt.version.number, model.id[:12])
+        elif old:
+            del models.names[name], self.served[name]
+            log.info("no longer serving model %r", name)
+        if old:
+            self._daemon.release_model(self._lease, old.model.id)
+        models.expected.discard(name)
+        with self._lock:
+            if name in self._awaited:
+                self._awaited.remove(name)
+                self._daemon.readiness.set(_OBJECTION, bool(self._awaited))
