@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -13,12 +14,11 @@ from nnservice.engines.catalogue import AUTO, ENGINES, Format, choose, installed
 from nnservice.engines.compiled import Compiled
 from nnservice.engines.interface import Options, Session, Support
 from nnservice.engines.limits import return_free_memory
-from nnservice.engines.onnx_checks import inferred
 from nnservice.engines.onnx_model import OnnxModel
 from nnservice.engines.onnx_support import blame
 from nnservice.errors import Unsupported
-from nnservice.memory.sealed import Files
-from nnservice.model import Model
+from nnservice.memory.sealed import MAIN, Files, SealedFile
+from nnservice.model import Builder, Model, Op
 
 _LARGE = 1 << 20  # bytes of model, from which loading leaves garbage worth returning
 
@@ -99,10 +99,14 @@ def supported_operations(files: Files, options: Options) -> list[Support]:
 
 def warm_up() -> None:
     """Do once, before workers are forked, what each would otherwise do on its first model. Starts no thread."""
-    info = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy"]
-    graph = onnx.helper.make_graph([onnx.helper.make_node("Relu", ["x"], ["y"])], "warm", info[:1], info[1:])
-    proto = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
-    inferred(proto)
     installed()
-    run = open_onnx(proto, Options()).bind([np.zeros(1, np.float32)], [lambda shape: np.zeros(shape, np.float32)])
-    run()
+    builder = Builder()
+    model = builder.build(y=builder.op(Op.RELU, builder.input("x", (1,))))
+    session = nnapi.open_nnapi(model, Options(), _open_as_file)
+    session.bind([np.zeros(1, np.float32)], [lambda shape: np.zeros(shape, np.float32)])()
+
+
+def _open_as_file(proto: onnx.ModelProto, options: Options) -> Session:
+    """So that warming up covers the checks that a client's ONNX file gets."""
+    with closing(SealedFile.of([proto.SerializeToString()])) as file:
+        return open_model({MAIN: file}, options)

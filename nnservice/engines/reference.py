@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.ops import op_max_pool
 
 from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, Node, Options, Run, Session, Slot
 from nnservice.engines.limits import BAD_INPUTS, translate
@@ -23,10 +24,30 @@ _NODE_LEVEL = 1  # at which the evaluator logs the start of a node
 _current = threading.local()
 
 
+class MaxPool(op_max_pool.MaxPool):
+    """The original is right only with explicit pads, and on the path that it takes for strides over 1."""
+
+    def _run(self, x: Array, **given: Any) -> Any:  # type: ignore[override]
+        kernel, mode = np.array(given["kernel_shape"]), given.get("auto_pad") or "NOTSET"
+        if len(kernel) > 3:
+            return super()._run(x, **given)  # type: ignore[no-untyped-call]
+        strides, dilations = (np.array(given.get(name) or [1] * len(kernel)) for name in ("strides", "dilations"))
+        pads, ceil_mode = given.get("pads"), given.get("ceil_mode") and mode == "NOTSET"
+        if mode.startswith("SAME"):
+            extents = np.array(x.shape[2:])
+            total = np.maximum(0, (extents - 1) // strides * strides + (kernel - 1) * dilations + 1 - extents)
+            before = (total + (mode == "SAME_LOWER")) // 2
+            pads = [*before, *(total - before)]
+        order = given.get("storage_order")
+        return self._max_pool(x, "NOTSET", ceil_mode, dilations, kernel, pads, order, strides)  # type: ignore[no-untyped-call]
+
+
 class _Evaluator(ReferenceEvaluator):
-    """Its log is the one hook called before every node, in loop bodies too."""
+    def _load_impl(self, node: onnx.NodeProto, input_types: Any = None) -> Any:
+        return MaxPool if (node.domain, node.op_type) == ("", "MaxPool") else super()._load_impl(node, input_types)
 
     def _log(self, level: int, pattern: str, *args: Any) -> None:
+        """The one hook that is called before every node, in loop bodies too."""
         if level == _NODE_LEVEL:
             _current.run.before_node(self)
 
