@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+from nnservice.api.guard import caller
 from nnservice.api.native_execution import Executions, require
 from nnservice.api.routing import Context, deadline_of
 from nnservice.daemon import buffers
@@ -145,7 +146,7 @@ class Native:
 
     def _user(self, context: Context) -> str:
         lease = self._lease(context)
-        return lease.user if lease else ANONYMOUS
+        return caller.get() or (lease.user if lease else ANONYMOUS)
 
     def _receive(self, pieces: Iterator[pb.PrepareRequest], context: Context) -> tuple[pb.PrepareRequest, Source]:
         first = next(pieces, pb.PrepareRequest())

@@ -12,6 +12,8 @@ from urllib.parse import quote
 import grpc
 
 from nnservice.api import listeners
+from nnservice.api.guard import Guard
+from nnservice.api.nnhal_vsock import Bridge
 from nnservice.api.probes import serve_probes
 from nnservice.api.services import add_services
 from nnservice.api.side import SideSocket
@@ -30,15 +32,17 @@ _LAST_REPLIES = 0.25
 @contextlib.contextmanager
 def serving(settings: Settings) -> Iterator[None]:
     """Serve for the length of the block, and drain on leaving it."""
-    if not settings.socket and not settings.listen:
+    if not (settings.socket or settings.listen or settings.vsock):
         raise InvalidArgument("give --socket PATH, --listen HOST:PORT, or both")
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
     with contextlib.ExitStack() as stack:
         # Addresses first: a refusal should not wait for the engines to load.
-        server, addresses = _grpc_server(settings), list[str]()
+        guard = Guard(settings)
+        server, addresses = _grpc_server(settings, guard), list[str]()
         if settings.listen:
-            addresses.append(_listen_tcp(server, settings))
+            addresses.append(_listen_tcp(server, settings, guard))
+        bridge = _listen_vsock(server, settings, stack) if settings.vsock else None
         probes = settings.metrics and stack.enter_context(listeners.tcp_listener(*listeners.resolve(settings.metrics)))
         side = None
         if settings.socket:
@@ -51,10 +55,14 @@ def serving(settings: Settings) -> Iterator[None]:
 
         daemon = Daemon(settings)
         metrics = Metrics(daemon)
+        guard.publish(metrics.registry)
         add_services(server, daemon, metrics)
         server.start()
         if side:
             SideSocket(daemon, side)
+        if bridge:
+            bridge.start()
+            addresses.append(f"vsock:{settings.vsock}")
         if probes:
             stack.enter_context(serve_probes(probes, metrics, daemon.readiness))
             log.info("metrics on http://%s/metrics", listeners.join(*probes.getsockname()[:2]))
@@ -75,7 +83,7 @@ def _drain(server: grpc.Server, daemon: Daemon) -> None:
     server.stop(_LAST_REPLIES).wait()  # only idle streams are left to cut
 
 
-def _grpc_server(settings: Settings) -> grpc.Server:
+def _grpc_server(settings: Settings, guard: Guard) -> grpc.Server:
     options = {
         "grpc.so_reuseport": 0,  # or a busy port would be shared without a word
         "grpc.max_receive_message_length": min(settings.max_inline_size + (16 << 20), (2 << 30) - 1),
@@ -85,17 +93,34 @@ def _grpc_server(settings: Settings) -> grpc.Server:
         "grpc.http2.max_pings_without_data": 0,
     }
     threads = ThreadPoolExecutor(settings.max_requests + 2 * settings.max_clients + _SPARE_THREADS, "grpc")
-    return grpc.server(threads, options=list(options.items()))
+    return grpc.server(threads, interceptors=guard.interceptors, options=list(options.items()))
 
 
-def _listen_tcp(server: grpc.Server, settings: Settings) -> str:
+def _listen_tcp(server: grpc.Server, settings: Settings, guard: Guard) -> str:
     host, port = listeners.resolve(settings.listen)
     if not listeners.is_loopback(host) and not settings.insecure:
-        raise InvalidArgument(
-            f"--listen {settings.listen} would let anyone on the network run models; pass --insecure to allow that"
-        )
+        if not (settings.tokens or settings.tls_client_ca):
+            raise InvalidArgument(
+                f"--listen {settings.listen} would let anyone on the network run models; "
+                "require --tls-client-ca or --tokens, or pass --insecure to allow that"
+            )
+        if not settings.tls_cert:
+            raise InvalidArgument(
+                f"--listen {settings.listen} would let anyone on the network read the tokens; "
+                "add --tls-cert and --tls-key, or pass --insecure to allow that"
+            )
     listeners.tcp_listener(host, port).close()  # gRPC's own refusal does not say why
-    return listeners.join(host, _add_port(server, listeners.join(host, port)))
+    return listeners.join(host, _add_port(server, listeners.join(host, port), guard.credentials()))
+
+
+def _listen_vsock(server: grpc.Server, settings: Settings, stack: contextlib.ExitStack) -> Bridge:
+    if not settings.insecure:
+        raise InvalidArgument(
+            f"--vsock {settings.vsock} would let any virtual machine run models; pass --insecure to allow that"
+        )
+    bridge = Bridge(stack.enter_context(listeners.vsock_listener(settings.vsock)), settings.max_clients)
+    _add_port(server, bridge.address)
+    return bridge
 
 
 def _listen_unix(server: grpc.Server, path: Path) -> str:
@@ -104,8 +129,8 @@ def _listen_unix(server: grpc.Server, path: Path) -> str:
     return f"unix:{path}"
 
 
-def _add_port(server: grpc.Server, address: str) -> int:
+def _add_port(server: grpc.Server, address: str, tls: grpc.ServerCredentials | None = None) -> int:
     try:
-        return server.add_insecure_port(address)
+        return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
     except RuntimeError:
         raise Unavailable(f"cannot listen on {address}") from None

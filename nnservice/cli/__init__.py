@@ -22,6 +22,8 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # gRPC's own log is in another format, and repeats as it is what any peer sends in a handshake.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser("nnservice", description=__doc__)
     parser.add_argument("--version", action="version", version=f"nnservice {__version__}")

@@ -6,15 +6,13 @@ import logging
 import os
 import signal
 
-from nnservice.errors import InvalidArgument
-
 # Before NumPy loads: the daemon does no linear algebra, and needs no pool of threads for it.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 from nnservice.api.server import serving
+from nnservice.cli import logs
 from nnservice.daemon.settings import Settings
-
-_SWITCH = {"": False, "0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
+from nnservice.environment import variable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,9 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    given = {field.name: _value(field, getattr(args, field.name)) for field in dataclasses.fields(Settings)}
-    settings = Settings(**{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    given = {
+        field.name: variable(field.name, field.metadata["parse"])
+        if (flag := getattr(args, field.name)) is None
+        else flag
+        for field in dataclasses.fields(Settings)
+    }
+    settings = Settings(**{name: value for name, value in given.items() if value is not None})
+    logs.start(settings.log_format)
     # Any thread may be the one that a signal lands on, so it is passed to this one through a pipe.
     signalled, wakeup = os.pipe()
     os.set_blocking(wakeup, False)
@@ -41,15 +44,3 @@ def main(args: argparse.Namespace) -> int:
         os.read(signalled, 1)
     logging.shutdown()
     os._exit(0)  # a request that outlasted the drain must not keep the process
-
-
-def _value(field: "dataclasses.Field[object]", flag: object) -> object:
-    variable = f"NNSERVICE_{field.name.upper()}"
-    if flag is not None or not (text := os.environ.get(variable)):
-        return flag
-    try:
-        return _SWITCH[text.lower()] if field.metadata["parse"] is bool else field.metadata["parse"](text)
-    except (KeyError, ValueError):
-        raise InvalidArgument(
-            f"{variable} is {text!r}, which is not a valid {field.metadata['parse'].__name__}"
-        ) from None

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from nnservice.cli import printable
-from nnservice.cli.connection import add_target
+from nnservice.cli.connection import add_target, security
 from nnservice.client import Client
 
 
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    with Client(args.target, wait=1) as client:
+    with Client(args.target, wait=1, **security(args)) as client:
         status, engines = client.status(), dict(sorted(client.capabilities().engines.items()))
     status.leases -= 1  # our own
     if args.json:

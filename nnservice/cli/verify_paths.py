@@ -27,7 +27,7 @@ class Routes:
         if not client.shared_memory and set(self.paths) != {"inline"}:
             raise InvalidArgument(f"{client.target} shares no memory with this process, so the only path is inline")
         self._engine, self._shared = engine or None, client
-        self._inline = Client(client.target, shared_memory=False)
+        self._inline = Client(client.target, shared_memory=False, **client.security)
 
     def __enter__(self) -> Self:
         return self

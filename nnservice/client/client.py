@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
 
 from nnservice.client.connection import Connection
+from nnservice.client.credentials import Security
 from nnservice.client.execution import HasDescriptor
 from nnservice.client.model import PreparedModel
 from nnservice.client.pools import Buffer, Pool
@@ -43,17 +44,23 @@ class Client:
     """A connection to a daemon, and a lease on all that is prepared or allocated through it. Safe across threads.
 
     `target` is `unix:PATH` or `HOST:PORT`, by default from NNSERVICE_TARGET. Whenever the daemon is absent, at first
-    or after a restart, calls wait up to `wait` seconds for it.
+    or after a restart, calls wait up to `wait` seconds for it. `Security` has the options for TLS and tokens.
     """
 
     def __init__(
-        self, target: str | os.PathLike[str] | None = None, *, shared_memory: bool = True, wait: float = 10.0
+        self,
+        target: str | os.PathLike[str] | None = None,
+        *,
+        shared_memory: bool = True,
+        wait: float = 10.0,
+        **security: Unpack[Security],
     ) -> None:
         target = f"unix:{os.fspath(target)}" if isinstance(target, os.PathLike) else target
         self.target = target or os.environ.get(TARGET_VARIABLE, "")
         if not self.target:
             raise InvalidArgument(f"give the client a target, or set {TARGET_VARIABLE}")
-        self._connection = Connection(self.target, shared_memory, wait)
+        self.security = security
+        self._connection = Connection(self.target, shared_memory, wait, security)
         self._handles = weakref.WeakSet[PreparedModel]()
         try:
             self._connection.retrying(lambda: None)

@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 
 import grpc
 
+from nnservice.client.credentials import Security
 from nnservice.client.leases import HeldLease, SideLease
 from nnservice.client.stub import Stub, socket_path, translate
-from nnservice.errors import Error, InvalidArgument, LeaseLost, ResourceExhausted, Unavailable
+from nnservice.errors import Error, InvalidArgument, LeaseLost, PermissionDenied, ResourceExhausted, Unavailable
 from nnservice.memory import packets
 from nnservice.memory.lane import time_left
 from nnservice.memory.wire import LEASE_KEY
@@ -29,7 +30,7 @@ _connections = weakref.WeakSet["Connection"]()
 
 
 class Connection:
-    def __init__(self, target: str, shared_memory: bool, wait: float) -> None:
+    def __init__(self, target: str, shared_memory: bool, wait: float, security: Security) -> None:
         self.target, self._wait = target, wait
         self._path = socket_path(target) if shared_memory else None
         self.local = self._path is not None
@@ -38,7 +39,7 @@ class Connection:
             raise InvalidArgument(f"the target {target!r} is neither unix:PATH nor HOST:PORT")
         self.ended = ""
         """Why it can no longer be used."""
-        self.stub = Stub(target)
+        self.stub = Stub(target, security)
         self.background = ThreadPoolExecutor(_MAX_BACKGROUND, "nnservice")
         self.abandoned = deque[Callable[[], None]]()
         """How to release what the garbage collector has found; it may not do that itself, inside any lock."""
@@ -47,6 +48,7 @@ class Connection:
         self._pools: dict[int, tuple[pb.Pool, int]] = {}
         self._last_pool = 0
         self._channels = weakref.WeakSet[socket.socket]()
+        weakref.finalize(self, _close_pools, self._pools)
         _connections.add(self)
 
     def check(self) -> None:
@@ -59,7 +61,7 @@ class Connection:
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        return ((LEASE_KEY, self.token),)
+        return ((LEASE_KEY, self.token), *self.stub.metadata())
 
     def retrying(self, attempt: Callable[[], T], deadline: float | None = None, reconnects: bool = True) -> T:
         """Call `attempt` with a live lease, and again for as long as it is worth waiting for the daemon."""
@@ -77,6 +79,10 @@ class Connection:
                 self.check()
                 if isinstance(error, LeaseLost) and not (isinstance(self._lease, SideLease) and not self._lease.alive):
                     raise
+                # Only at first: later it may be a rotation under way, which is worth waiting for.
+                if self._lease is None and (reason := self.stub.refusal(error)):
+                    raise PermissionDenied(f"cannot use the daemon at {self.target}: {reason}") from None
+                self.stub.follow_rotation()
                 give_up = give_up or monotonic() + self._wait
                 if monotonic() >= give_up:
                     raise Unavailable(f"no daemon answered at {self.target} within {self._wait:g} s: {error}") from None
@@ -176,12 +182,16 @@ class Connection:
     def _let_go(self) -> None:
         if self._lease:
             self._lease.close()
-        packets.close_all(fd for _, fd in self._pools.values())
-        self._pools.clear()
+        _close_pools(self._pools)
 
     def _side(self) -> SideLease:
         assert isinstance(self._lease, SideLease)
         return self._lease
+
+
+def _close_pools(pools: dict[int, tuple[pb.Pool, int]]) -> None:
+    while pools:
+        os.close(pools.popitem()[1][1])
 
 
 def _disown_all() -> None:

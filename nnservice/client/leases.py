@@ -69,7 +69,7 @@ class SideLease:
 
 class HeldLease:
     def __init__(self, stub: Stub, patience: float) -> None:
-        self._call = stub.methods["HoldLease"](service_pb2.Empty())
+        self._call = stub.methods["HoldLease"](service_pb2.Empty(), metadata=stub.metadata())
         # The call cannot have a deadline, but its first answer must.
         timer = threading.Timer(patience, self._call.cancel)
         timer.start()

@@ -7,6 +7,9 @@ import grpc
 from google.protobuf.message_factory import GetMessageClass
 
 from nnservice import errors
+from nnservice.client.credentials import Credentials, Security, check_names
+from nnservice.client.refusals import refusal
+from nnservice.keyfiles import Pem
 from nnservice.memory.wire import ERROR_KEY, unpack_error
 from nnservice.v1 import execution_pb2, service_pb2
 
@@ -48,10 +51,38 @@ def socket_path(target: str) -> str | None:
 class Stub:
     """Built from the descriptors, because generated stubs refuse any grpcio older than their generator's."""
 
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, security: Security) -> None:
+        check_names(security)
         path = socket_path(target)
-        self.channel = grpc.insecure_channel(f"unix:{quote(path)}" if path else target, list(_OPTIONS.items()))
+        self._address = f"unix:{quote(path)}" if path else target
+        self._credentials = None if path else Credentials(target, security)
         self.methods: dict[str, Any] = {}
+        self._open()
+
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return self._credentials.metadata() if self._credentials else ()
+
+    def follow_rotation(self) -> None:
+        """A channel keeps the certificates that it began with. Calls that still use the old one keep it alive."""
+        if self._current_pem() is not self._pem:
+            self._open()
+
+    def refusal(self, error: errors.Error) -> str:
+        return refusal(str(error), self._pem is not None, bool(self._pem and self._pem.chain))
+
+    def _current_pem(self) -> Pem | None:
+        return self._credentials.pem.current() if self._credentials and self._credentials.pem else None
+
+    def _open(self) -> None:
+        options = list(_OPTIONS.items())
+        self._pem = pem = self._current_pem()
+        if self._credentials and pem:
+            if name := self._credentials.server_name:
+                options.append(("grpc.ssl_target_name_override", name))
+            tls = grpc.ssl_channel_credentials(pem.authorities, pem.key, pem.chain)
+            self.channel = grpc.secure_channel(self._address, tls, options)
+        else:
+            self.channel = grpc.insecure_channel(self._address, options)
         for method in _SERVICE.methods:
             kinds = ["stream" if streams else "unary" for streams in (method.client_streaming, method.server_streaming)]
             self.methods[method.name] = getattr(self.channel, "_".join(kinds))(
@@ -63,7 +94,8 @@ class Stub:
 
 def translate(failure: grpc.RpcError) -> errors.Error:
     """A status without our own error in it comes from gRPC or a proxy, and mostly means that the daemon has gone."""
-    for key, value in failure.trailing_metadata() or ():  # type: ignore[misc]
+    trailers: Any = failure.trailing_metadata()
+    for key, value in trailers or ():
         if key == ERROR_KEY:
             return unpack_error(execution_pb2.Error.FromString(value))
     return _FROM_TRANSPORT.get(failure.code(), errors.Unavailable)(failure.details() or failure.code().name)
