@@ -1,8 +1,10 @@
 """Whose model a token stands for, and for how long."""
 
 import contextlib
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -164,3 +166,16 @@ def test_too_large_a_model_is_refused_and_so_is_the_load_that_the_driver_tries_a
             driver.loadModel(token(0, quant_type=True))
 
     eventually(lambda: holds_nothing(strict))
+
+
+def test_the_kernel_probes_a_drivers_connection_since_grpc_does_not_between_calls(daemon):
+    def probed():
+        rows = [line.split() for name in ("tcp", "tcp6") for line in Path("/proc/net", name).read_text().splitlines()]
+        timers = [row[5].split(":") for row in rows if row[1].endswith(f":{port:04X}")]
+        return any(kind == "02" and int(ticks, 16) <= 60 * os.sysconf("SC_CLK_TCK") for kind, ticks in timers)
+
+    port = int(daemon.tcp_target.split(":")[1])
+    with Driver(daemon.tcp_target) as driver:
+        driver.sendXml(chunks(0, b"<net/>"))
+
+        eventually(probed)
