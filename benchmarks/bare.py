@@ -81,6 +81,14 @@ def load(engine, path, threads):
     return ENGINES[engine](str(path), threads)
 
 
+def save_ir(path, shapes, xml):
+    import openvino
+
+    model = openvino.Core().read_model(path)
+    model.reshape(dict(enumerate(shapes)))
+    openvino.save_model(model, xml, compress_to_fp16=False)
+
+
 def run_batch(engine, requests):
     """Run the requests that a server's batcher gathered, as one."""
     if len(requests) == 1:

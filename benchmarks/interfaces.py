@@ -7,10 +7,11 @@ import sys
 
 import numpy as np
 
-from benchmarks import timing, workloads
+from benchmarks import bare, timing, workloads
 from benchmarks.contenders import Arena, Field
 from benchmarks.report import Results, micro
 from nnservice import AsyncClient, Client
+from tests.nnhal.driver import Driver
 
 TCP = "our client over TCP"
 STOCK, STOCK_SHARED = "`tritonclient`, inline", "`tritonclient`, shared memory"
@@ -28,6 +29,18 @@ def _asyncio(field: Field) -> dict[str, timing.Awaited]:
         "asyncio, `bind`": timing.Awaited(loop, execution.run),
         "asyncio, `run`": timing.Awaited(loop, functools.partial(model.run, field.work.inputs)),
     }
+
+
+def _nn_hal(field: Field) -> timing.Call:
+    xml, inputs = field.arena.directory() / "model.xml", field.work.inputs
+    bare.save_ir(field.work.path, [array.shape for array in inputs], xml)
+    driver = field.enter_context(Driver(field.arena.daemon.address))
+    model = driver.load(xml.read_bytes(), xml.with_suffix(".bin").read_bytes())
+    field.callback(model.release)
+    field.check(got.reshape(want.shape) for got, want in zip(model.run(*inputs), field.expected, strict=True))
+    call = functools.partial(model.run, *inputs)
+    timing.sample(call, 0.2, 8)
+    return call
 
 
 def _command_line(field: Field) -> timing.Call:
@@ -52,6 +65,7 @@ def _race(arena: Arena, work: workloads.Workload) -> dict[str, float]:
         served = field.enter_context(daemon.serve(work.path))
         calls[STOCK_SHARED], calls[STOCK] = field.shared(daemon, served, *names), field.inline(daemon, served, *names)
         timing.sample(calls[STOCK_SHARED], 0.1, 48)
+        calls["nn-hal's protocol, over TCP"] = _nn_hal(field)
         calls |= field.peers(timing.medians(field.in_process(), seconds=0.08, rounds=2), mlserver=False)
         times = timing.medians(calls, seconds=0.3, rounds=4)
         times["`nnservice run`"] = float(np.median(timing.sample(_command_line(field), 0, 3)))

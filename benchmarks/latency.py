@@ -6,11 +6,11 @@ import numpy as np
 
 from benchmarks import timing, workloads
 from benchmarks.contenders import Arena, Field
-from benchmarks.report import Results, micro
+from benchmarks.report import CHARTED, Results, micro
 from benchmarks.workloads import Workload
 
 
-def race(arena: Arena, results: Results, work: Workload) -> dict[str, float]:
+def race(arena: Arena, results: Results, work: Workload, mlserver: bool = True) -> dict[str, float]:
     """Time every contender on the workload, add its row, and return the medians."""
     with Field(arena, work) as field:
         bare = field.in_process()
@@ -19,7 +19,7 @@ def race(arena: Arena, results: Results, work: Workload) -> dict[str, float]:
         # The trial is short, so a close second stays in the race, as does LiteRT, the measure of the NNAPI twin.
         finalists = [setting for setting in ranked[:2] if trial[setting] < 1.15 * trial[ranked[0]]]
         finalists += [setting for setting in ranked if setting.engine == "litert"][:1]
-        calls = {setting: bare[setting] for setting in finalists} | field.peers(trial)
+        calls = {setting: bare[setting] for setting in finalists} | field.peers(trial, mlserver)
         auto = field.prepare(engine="auto")
         calls |= {"bind, default": field.bind(field.prepare()), "bind, auto": field.bind(auto)}
         calls["run, auto"] = field.run(auto)
@@ -36,10 +36,10 @@ def race(arena: Arena, results: Results, work: Workload) -> dict[str, float]:
         bare_times[best],
         min(times["Triton, shared memory"], times["Triton, inline"]),
     )
-    times["best server"] = min(times["Triton"], times["MLServer"])
+    times["best server"] = min(times["Triton"], times.get("MLServer", np.inf))
     if work.twin:
         times["LiteRT"] = min(time for setting, time in bare_times.items() if setting.engine == "litert")
-    results.chart[work.title] = times
+    results.chart[work.title] = {key: times[key] for key in ("in process", *CHARTED) if key in times}
     return times
 
 
@@ -62,7 +62,7 @@ def overhead(arena: Arena, results: Results) -> None:
     with Field(arena, workloads.MLP) as field:
         times = timing.interleave({"": field.bind(field.prepare(engine="auto"))}, seconds=1)[""]
     results.within("small MLP, `bind`, p99", np.percentile(times, 99), np.median(times), 3, "the median")
-    frame = race(arena, results, workloads.FRAME)
+    frame = race(arena, results, workloads.FRAME, mlserver=False)
     results.faster("25 MB frame, `bind`", frame["bind, auto"], frame["Triton"], 8, "Triton")
 
 

@@ -1,6 +1,7 @@
 """Results: kept by section in results.json, and drawn from there into docs/performance.md and its chart."""
 
 import json
+import math
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -88,7 +89,7 @@ def draw(sections: dict[str, Results], path: Path) -> None:
     figure = Figure(figsize=(8.5, 1.4 + 0.3 * len(titles)), layout="constrained")
     axes = figure.subplots()
     for key, (label, colour, marker) in reversed(CHARTED.items()):
-        ratios = [works[title][key] / works[title]["in process"] for title in titles]
+        ratios = [works[title].get(key, math.nan) / works[title]["in process"] for title in titles]
         axes.plot(ratios, titles, marker, color=colour, label=label)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")
