@@ -4,13 +4,12 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from nnservice.cli.verify_paths import Routes
+from nnservice.cli.verify_paths import Prepare, Routes
 from nnservice.client import PreparedModel
 from nnservice.errors import Error, InvalidArgument, MissedDeadline, OutputInsufficientSize, Unavailable, WorkerLost
 from nnservice.model import Model, conformance
@@ -89,10 +88,10 @@ class Checker:
         """One result for each variation that applies, on each path."""
         if isinstance(item, Result):
             return [item]
-        with ExitStack() as models:  # held to the end, so that the paths and variations of one model share a worker
-            return list(self._nnapi(models, item) if isinstance(item, Line) else self._onnx(models, item))
+        with self.routes.preparing() as prepare:
+            return list(self._nnapi(prepare, item) if isinstance(item, Line) else self._onnx(prepare, item))
 
-    def _nnapi(self, models: ExitStack, line: Line) -> Iterator[Result]:
+    def _nnapi(self, prepare: Prepare, line: Line) -> Iterator[Result]:
         source = f"{line.path}:{line.number}"
         try:
             original = line.parse()
@@ -103,19 +102,19 @@ class Checker:
             if case := VARIATIONS[variation](original):
                 judge = partial(self._judge_short if variation == "insufficient" else self._judge, case)
                 for path in self.routes.paths:
-                    outcome = self._attempt(models, path, case.model, judge)
+                    outcome = self._attempt(prepare, path, case.model, judge)
                     yield Result(case.name, source, variation, path, _verdict(case, outcome))
 
-    def _onnx(self, models: ExitStack, folder: Path) -> Iterator[Result]:
+    def _onnx(self, prepare: Prepare, folder: Path) -> Iterator[Result]:
         name = folder.resolve().name
         if "original" in self.variations and self.pattern.search(name):
             for path in self.routes.paths:
-                outcome = self._attempt(models, path, folder / _ONNX_MODEL, partial(self._judge_onnx, folder))
+                outcome = self._attempt(prepare, path, folder / _ONNX_MODEL, partial(self._judge_onnx, folder))
                 yield Result(name, str(folder), "original", path, _describe(outcome))
 
-    def _attempt(self, models: ExitStack, path: str, source: Model | Path, judge: _Judge) -> str | Error:
+    def _attempt(self, prepare: Prepare, path: str, source: Model | Path, judge: _Judge) -> str | Error:
         try:
-            return judge(path, models.enter_context(self.routes.prepare(path, source)))
+            return judge(path, prepare(path, source))
         except Unavailable:
             raise  # no later case could do better
         except Error as error:

@@ -1,11 +1,12 @@
 """The ways in which `verify` gets tensors to a model and back."""
 
+import functools
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import accumulate
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeAlias
 
 from nnservice.client import Client, Pool, PreparedModel, Region
 from nnservice.errors import InvalidArgument
@@ -13,6 +14,9 @@ from nnservice.model import Model
 from nnservice.numerics.elements import Array, ElementType, encode
 
 PATHS = ("burst", "ashmem", "mmap_fd", "inline")
+
+Prepare: TypeAlias = Callable[[str, Model | Path], PreparedModel]
+"""Gives the model, prepared for a path."""
 
 _ALIGNMENT = 64
 _FILE_OFFSET = 4096 + _ALIGNMENT  # a pool need not start on a page
@@ -38,8 +42,16 @@ class Routes:
     def _client(self, path: str) -> Client:
         return self._inline if path == "inline" else self._shared
 
-    def prepare(self, path: str, source: Model | Path) -> PreparedModel:
-        return self._client(path).prepare(source, engine=self._engine)
+    @contextmanager
+    def preparing(self) -> Iterator[Prepare]:
+        """Models are held until the block ends, so that the paths and variations of a case share workers."""
+        with ExitStack() as stack:
+
+            @functools.cache
+            def prepare(client: Client, source: Model | Path) -> PreparedModel:
+                return stack.enter_context(client.prepare(source, engine=self._engine))
+
+            yield lambda path, source: prepare(self._client(path), source)
 
     def execute(
         self,

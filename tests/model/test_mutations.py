@@ -3,10 +3,11 @@
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from nnservice import errors
-from nnservice.model import Lifetime, Op, Operand, OperandType
+from nnservice.model import Lifetime, Location, Op, Operand, OperandType
 from tests.model import graphs
 from tests.model.graphs import put, with_graph, with_operand, with_operation
 
@@ -174,3 +175,21 @@ def test_a_mutant_is_refused(client, name):
     for mutant in rest:
         with pytest.raises(errors.InvalidArgument):
             client.prepare(mutant)
+
+
+def test_a_constant_must_lie_inside_the_weights(client):
+    weights = {"weights": np.array([0, 4, 5, 6], "<f4").tobytes()}
+
+    def prepare(offset, length):
+        return client.prepare(with_operand(MODELS[0], 1, data=None, location=Location(offset, length)), files=weights)
+
+    with prepare(4, 12) as model:
+        assert model.run([np.ones((2, 3))])["y"].tolist() == [[5, 6, 7]] * 2
+    for offset, length in [(5, 12), (4, 8), (2**64 - 8, 12)]:
+        with pytest.raises(errors.InvalidModel, match="operand 1"):
+            prepare(offset, length)
+
+
+def test_a_tiny_model_cannot_claim_a_terabyte(client):
+    with pytest.raises(errors.ResourceExhausted, match="takes 1099511627776 bytes"):
+        client.prepare(with_operand(MODELS[0], 0, dims=(2**19, 2**19)))
