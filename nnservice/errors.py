@@ -28,7 +28,11 @@ class Unsupported(Error):
 
 
 class NotFound(Error):
-    """No such model, pool, buffer or cache entry, or it is another client's."""
+    """No such pool, buffer or cache entry, or it is another client's."""
+
+
+class UnknownModel(NotFound):
+    """The daemon has no model of that id or name. For an id, the remedy is to prepare it again."""
 
 
 class LeaseLost(NotFound):

@@ -78,7 +78,7 @@ def _save(path: Path, outputs: dict[str, Array]) -> None:
     try:
         with path.open("wb") as stream:
             if path.suffix == ".npy":
-                np.save(stream, *arrays.values())
+                np.save(stream, next(iter(arrays.values())))
             else:
                 stream.write(tensorfile.archive(arrays))
     except OSError as error:

@@ -1,6 +1,6 @@
 """From what a caller passes to `run` to a checked request, and from its result back to a dict."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,6 +12,7 @@ from nnservice.client.connection import Connection
 from nnservice.client.pools import Buffer, Region
 from nnservice.errors import InvalidArgument, NotFound, OutputInsufficientSize
 from nnservice.memory.layout import Arguments
+from nnservice.memory.pool import Span, check_spans
 from nnservice.memory.wire import OMITTED, STAGED, Argument, Rounding
 from nnservice.model.signature import Signature, TensorSpec, index_of
 from nnservice.numerics.elements import Array, ElementType, encode
@@ -86,6 +87,8 @@ class Describer:
             self._output(spec, place, conversions.get(spec.name, _AS_IT_IS))
             for spec, place in zip(self.signature.outputs, places, strict=True)
         )
+        if not self._connection.local:  # otherwise the worker sees the pools, and checks
+            check_spans([*_spans("input", self._input_names, values), *_spans("output", self.output_names, places)])
         return Request([value for _, value in described], places, arguments, results)
 
     def check_sufficient(self, result: pb.Result) -> None:
@@ -173,6 +176,12 @@ def _by_position(specs: Sequence[TensorSpec], given: object, role: str) -> list[
     if len(given) > len(specs):
         raise InvalidArgument(f"{len(given)} {role}s were given, but the model has {len(specs)}")
     return [*given, *[None] * (len(specs) - len(given))]
+
+
+def _spans(role: str, names: Sequence[str], values: Sequence[object]) -> Iterator[Span]:
+    for name, value in zip(names, values, strict=True):
+        if isinstance(value, Region):
+            yield Span(role, name, value.pool.mapping, value.offset, value.length)
 
 
 def _chosen_type(conversion: Conversion) -> ElementType | None:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -62,10 +63,11 @@ class Fence:
 
     def __init__(self, execution: "Execution", fd: int) -> None:
         self._execution, self._fd = execution, fd
+        self._close = weakref.finalize(self, os.close, fd)
         self._outcome: Future[None] = Future()
 
     def fileno(self) -> int:
-        if self._fd < 0:
+        if not self._close.alive:
             raise InvalidArgument("the fence is closed: its execution has run again, or is closed")
         return self._fd
 
@@ -157,8 +159,8 @@ class Execution(Handle, ABC):
     def _retire_fence(self) -> None:
         if fence := self._fence:
             self._conclude(fence)
-            os.close(fence._fd)
-            self._fence, fence._fd = None, -1
+            fence._close()
+            self._fence = None
 
     def _conclude(self, fence: Fence) -> None:
         with self._lock:
@@ -218,7 +220,7 @@ class SharedExecution(Execution):
         super().__init__(model, runner, request, terms)
         self._name_inputs(layout.input_arrays)
         self._request = request._replace(values=[])  # the caller's arrays need not live as long as we do
-        self._published = None
+        self._published: pb.Result | None = None
         if expected := self._expected_result():
             layout.accept(b"", expected)
             self._refresh()

@@ -6,7 +6,7 @@ from typing import Any
 
 from nnservice.client.arguments import Describer, Request
 from nnservice.client.subject import Replaced, Subject
-from nnservice.errors import NotFound
+from nnservice.errors import UnknownModel
 from nnservice.memory.lane import Lane, Terms
 from nnservice.memory.layout import Layout
 from nnservice.memory.pool import ASHMEM
@@ -37,7 +37,7 @@ class _Link:
                 request = side_pb2.OpenBurst(model=info.id, priority=subject.head.priority, previous=previous)
                 try:
                     return self._connection.open_burst(request)
-                except NotFound:
+                except UnknownModel:
                     subject.renew(info, deadline)
 
         return self._connection.retrying(attempt, deadline)

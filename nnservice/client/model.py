@@ -16,7 +16,7 @@ from nnservice.client.pools import Handle
 from nnservice.client.remote import RemoteRunner
 from nnservice.client.subject import Replaced, Subject
 from nnservice.client.terms import Timing, terms_of
-from nnservice.errors import NotFound
+from nnservice.errors import UnknownModel
 from nnservice.memory.cancellation import Cancellation
 from nnservice.memory.lane import NO_TERMS, Terms
 from nnservice.model.signature import TensorSpec
@@ -181,9 +181,7 @@ class PreparedModel(Handle):
             try:
                 # The deadline is in the message and not on the call, which must not end while a worker can write.
                 return self._connection.attempt("Execute", remote.pack(subject, request, terms, math.inf)[0])
-            except NotFound as error:
-                if not remote.is_unknown_model(error):
-                    raise
+            except UnknownModel:
                 subject.renew(info, terms.deadline)
         raise Replaced
 

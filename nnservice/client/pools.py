@@ -20,7 +20,7 @@ from nnservice.v1 import service_pb2 as pb
 
 
 class Handle:
-    """Something held in the daemon. Closing it releases that at once; dropping it does so at the next prepare or bind."""
+    """Something held in the daemon, released by `close`. One that is just dropped goes at the next prepare or bind."""
 
     def __init__(self, connection: Connection, release: Callable[[], None]) -> None:
         self._connection, self._release = connection, release

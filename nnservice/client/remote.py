@@ -17,7 +17,7 @@ from nnservice.client.connection import Connection
 from nnservice.client.pools import Region
 from nnservice.client.subject import Replaced, Subject
 from nnservice.client.upload import pieces
-from nnservice.errors import Cancelled, InvalidArgument, LeaseLost, NotFound, OutputInsufficientSize, Unavailable
+from nnservice.errors import Cancelled, OutputInsufficientSize, Unavailable, UnknownModel
 from nnservice.memory.lane import NO_TERMS, Terms
 from nnservice.memory.sealed import CHUNK
 from nnservice.memory.wire import STAGED, Argument, pack_error, unpack_error
@@ -46,7 +46,7 @@ class _Stream:
 
     def close(self, finished: bool) -> None:
         self._queue.put(None)
-        if finished:  # so that neither end takes it for a cancellation
+        if finished:  # gRPC cancels a call that is dropped, so have it hold this one until the daemon ends it
             self.call.add_done_callback(lambda call: None)
         else:
             self.call.cancel()
@@ -111,7 +111,7 @@ class RemoteRunner:
             if not result.HasField("error") or result.outputs:
                 return result
             error = unpack_error(result.error)
-            if not is_unknown_model(error):
+            if not isinstance(error, UnknownModel):
                 raise error
             if subject.snapshot is None:
                 subject.renew(info, terms.deadline)
@@ -121,10 +121,6 @@ class RemoteRunner:
                 raise unpack_error(reply.result.error)
             subject.adopt(reply.model)
         raise error
-
-
-def is_unknown_model(error: Exception) -> bool:
-    return isinstance(error, NotFound) and not isinstance(error, LeaseLost) and "model" in str(error)
 
 
 def pack(
@@ -186,7 +182,11 @@ def _fill_regions(
 ) -> None:
     """Do for pools that could not be shared what a worker does for those that are."""
     rows = zip(describer.output_names, request.places, result.outputs, arrays, strict=True)
-    regions = [row for row in rows if isinstance(row[1], Region) and row[3] is not None]
+    regions = [
+        (name, place, output, array)
+        for name, place, output, array in rows
+        if isinstance(place, Region) and array is not None
+    ]
     short = []
     for name, region, output, _ in regions:
         if output.length > region.length:
@@ -197,10 +197,8 @@ def _fill_regions(
     if short:
         result.error.CopyFrom(pack_error(OutputInsufficientSize("; ".join(short))))
     describer.check_sufficient(result)
-    for name, region, output, array in regions:
+    for _, region, output, array in regions:
         mapping = region.pool.mapping
-        if not mapping.writable:
-            raise InvalidArgument(f"output {name!r} lies in a pool that is read-only")
         mapping.reserve(region.offset, output.length)
         region.memory[: output.length] = encode(array, mapping.order)
         mapping.sync(region.offset, output.length)

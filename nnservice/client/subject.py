@@ -6,7 +6,7 @@ from nnservice.client.arguments import Describer
 from nnservice.client.connection import Connection
 from nnservice.client.source import Snapshot
 from nnservice.client.upload import upload
-from nnservice.errors import NotFound
+from nnservice.errors import NotFound, UnknownModel
 from nnservice.model.signature import Signature
 from nnservice.v1 import service_pb2 as pb
 
@@ -37,14 +37,19 @@ class Subject:
     def renew(self, known: pb.ModelInfo, deadline: float | None) -> None:
         """The daemon has said that it does not know the model that `known` describes."""
         with self._lock:
-            if self.info is known:  # or another thread has seen to it
-                self.adopt(self._establish(deadline))
+            if self.info is not known:
+                return  # another thread has seen to it
+            info = self._establish(deadline)
+            if not self.snapshot and not self.name and info.id != known.id:
+                self.connection.release("ReleaseModel", pb.ModelId(id=info.id))
+                raise NotFound("the model is gone, and its cache token now names another; prepare it again")
+            self.adopt(info)
 
     def ensure_known(self) -> None:
         info = self.info
         try:
             self.connection.attempt("GetModel", pb.ModelId(id=info.id))
-        except NotFound:
+        except UnknownModel:
             self.renew(info, None)
 
     def adopt(self, info: pb.ModelInfo) -> None:
@@ -68,7 +73,4 @@ class Subject:
         else:
             request = pb.PrepareFromCacheRequest(cache_token=head.cache_token, priority=head.priority)
             info = connection.request("PrepareModelFromCache", request, deadline)
-            if hasattr(self, "info") and info.id != self.info.id:
-                connection.release("ReleaseModel", pb.ModelId(id=info.id))
-                raise NotFound("the model is gone, and its cache token now names another; prepare it again")
         return info

@@ -26,9 +26,10 @@ def allocate(pools: PoolTable, models: ModelTable, lease: Lease, request: pb.All
         candidates = model.signature.outputs if role.output else model.signature.inputs
         specs.append(candidates[index_of(candidates, role.name, "output" if role.output else "input")])
     first = specs[0]
-    shape = tuple(request.shape) or next((spec.fixed_shape for spec in specs if spec.fixed_shape is not None), None)
-    if shape is None:
+    fixed = [spec.fixed_shape for spec in specs if spec.fixed_shape is not None]
+    if not request.shape and not fixed:
         raise InvalidArgument(f"{first.name!r} is {first}, so its buffer needs a shape")
+    shape = tuple(request.shape) or fixed[0]
     for spec in specs:
         if spec.type is ElementType.STRING:
             raise InvalidArgument(f"{spec.name!r} holds strings, which a buffer cannot")

@@ -136,7 +136,7 @@ class Daemon:
         self.bursts.note_death(worker, death)
 
     def _keep_house(self) -> None:
-        while not self.closing.wait(1):
+        while not self.closing.wait(min(max(self.settings.idle_timeout / 2, 0.1), 10)):
             for lease in self.leases.expired():
                 self.close_lease(lease)
             self.models.expire()

@@ -13,7 +13,7 @@ from nnservice.daemon.process import Death, Worker
 from nnservice.daemon.settings import Settings
 from nnservice.daemon.source import Source
 from nnservice.daemon.supervisor import Supervisor
-from nnservice.errors import MissedDeadline, NotFound, WorkerLost
+from nnservice.errors import MissedDeadline, UnknownModel, WorkerLost
 from nnservice.memory.lane import time_left
 from nnservice.model.signature import Signature
 from nnservice.v1 import service_pb2 as pb
@@ -123,7 +123,7 @@ class Prepared:
 
     def _check_open(self) -> None:
         if self.closed:
-            raise NotFound(f"model {self.id[:12]} was released; prepare it again")
+            raise UnknownModel(f"model {self.id[:12]} was released; prepare it again")
 
     def _describe(self, described: bytes) -> None:
         if not self.loaded:

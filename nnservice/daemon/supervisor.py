@@ -22,6 +22,7 @@ from nnservice.numerics.elements import Array
 log = logging.getLogger(__name__)
 
 _TICK = 0.5
+_IDLE_TICK = 3.0  # an idle daemon should cost nothing
 _SEAT_PATIENCE = 5.0
 _TENURE = 0.05  # a new worker is not evicted before the request that started it has reached it
 
@@ -133,8 +134,11 @@ class Supervisor:
         worker.death.set_result(death)
 
     def _watch(self) -> None:
-        while not self._closed.wait(_TICK):
+        tick = _TICK
+        while not self._closed.wait(tick):
             self._examine_all()
+            active = any(worker.idle_for < _IDLE_TICK or not worker.usable for worker in self.workers())
+            tick = min(_TICK, max(self._settings.hang_timeout / 4, 0.01)) if active else _IDLE_TICK
 
     def _examine_all(self) -> None:
         for worker in self.workers():

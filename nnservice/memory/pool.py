@@ -7,6 +7,8 @@ import os
 import stat
 import sys
 import weakref
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from nnservice.errors import Error, InvalidArgument, ResourceExhausted
 from nnservice.memory.sealed import seals
@@ -86,3 +88,28 @@ class Mapping:
                 self._map.flush(start - lead, lead + length)
             except OSError as error:
                 raise storage_error("sync the pool's file", error) from None
+
+
+class Span(NamedTuple):
+    """The bytes of one argument."""
+
+    role: str  # "input" or "output"
+    name: str
+    mapping: Mapping
+    offset: int
+    length: int
+
+
+def check_spans(spans: Iterable[Span]) -> None:
+    """Outputs must be writable, and theirs alone. It goes by file and not by pool, since two may map one file."""
+    furthest: dict[str, tuple[tuple[tuple[int, int], int], Span]] = {}
+    starts = [((span.mapping.file, span.mapping.offset + span.offset), span) for span in spans if span.length]
+    for start, span in sorted(starts, key=lambda pair: pair[0]):
+        if span.role == "output" and not span.mapping.writable:
+            raise InvalidArgument(f"output {span.name!r} lies in a pool that is read-only")
+        for role, (reach, other) in furthest.items():
+            if start < reach and "output" in (role, span.role):
+                raise InvalidArgument(f"{span.role} {span.name!r} overlaps {role} {other.name!r}")
+        end = (start[0], start[1] + span.length)
+        if span.role not in furthest or end > furthest[span.role][0]:
+            furthest[span.role] = (end, span)

@@ -86,6 +86,7 @@ class Error(_message.Message):
         KIND_OUTPUT_INSUFFICIENT_SIZE: _ClassVar[Error.Kind]
         KIND_WORKER_LOST: _ClassVar[Error.Kind]
         KIND_UNAVAILABLE: _ClassVar[Error.Kind]
+        KIND_UNKNOWN_MODEL: _ClassVar[Error.Kind]
     KIND_UNSPECIFIED: Error.Kind
     KIND_INVALID_ARGUMENT: Error.Kind
     KIND_INVALID_MODEL: Error.Kind
@@ -100,6 +101,7 @@ class Error(_message.Message):
     KIND_OUTPUT_INSUFFICIENT_SIZE: Error.Kind
     KIND_WORKER_LOST: Error.Kind
     KIND_UNAVAILABLE: Error.Kind
+    KIND_UNKNOWN_MODEL: Error.Kind
     KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]

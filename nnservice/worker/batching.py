@@ -77,7 +77,7 @@ class Batcher:
 
     def _run(self, leader: Turn, inputs: Sequence[Array | None], size: int) -> Sequence[Array]:
         widths, start = self._widths, monotonic_ns()
-        race = widths.wide and widths.choose(leader, size)
+        race = widths.choose(leader, size) if widths.wide else None
         results = (widths.wide if widths.wide and leader.extra_threads else widths.narrow).run(inputs)
         widths.record(leader, race, monotonic_ns() - start)
         return results

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from nnservice.engines import Run, Session
 from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, MAX_LOOP_TIMEOUT, nowhere
 from nnservice.errors import InvalidArgument, OutputInsufficientSize
+from nnservice.memory.pool import Span, check_spans
 from nnservice.memory.wire import pack_error
 from nnservice.numerics.elements import Array, Shape
 from nnservice.v1 import execution_pb2 as pb
@@ -28,7 +29,9 @@ class Binding:
             for spec, argument in zip(session.outputs, request.outputs, strict=True)
         ]
         ports: list[Port] = [port for port in (*inputs, *self._outputs) if port]
-        _check_overlaps(ports)
+        check_spans(Span(port.role, port.spec.name, port.mapping, port.offset, port.length) for port in ports)
+        for port in filter(None, self._outputs):
+            port.mapping.reserve(port.offset, port.length)
 
         self.pools = {port.pool for port in ports}
         self.inputs = [port.array if port else None for port in inputs]
@@ -106,16 +109,3 @@ def _check_request(session: Session, request: pb.Execution) -> None:
             raise InvalidArgument(f"input {spec.name!r} ({spec}) is missing")
     if (seconds := request.control.loop_timeout_ns / 1e9) > MAX_LOOP_TIMEOUT:
         raise InvalidArgument(f"the loop timeout is {seconds:g} s, but may be at most {MAX_LOOP_TIMEOUT:g} s")
-
-
-def _check_overlaps(ports: list[Port]) -> None:
-    """By file and not by pool, since one file can be registered twice."""
-    spans = [((port.mapping.file, port.mapping.offset + port.offset), port) for port in ports if port.length]
-    furthest: dict[str, tuple[tuple[tuple[int, int], int], Port]] = {}
-    for start, port in sorted(spans, key=lambda span: span[0]):
-        for role, (reach, other) in furthest.items():
-            if start < reach and "output" in (role, port.role):
-                raise InvalidArgument(f"{port.where} overlaps {other.where}; an output may not share its bytes")
-        end = (start[0], start[1] + port.length)
-        if port.role not in furthest or end > furthest[port.role][0]:
-            furthest[port.role] = (end, port)

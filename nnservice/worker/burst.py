@@ -190,7 +190,7 @@ class Burst:
                     self._times = (admitted, admitted, monotonic_ns())
                     return reply
                 binding.load()
-                race = widths.wide and widths.choose(turn, binding.size)
+                race = widths.choose(turn, binding.size) if widths.wide else None
                 self._running = run = (
                     binding.wide(widths.wide) if widths.wide and turn.extra_threads else binding.narrow
                 )

@@ -46,7 +46,7 @@ def live(control_fd: int, page_fd: int, budget_fd: int) -> None:
 
 
 def _receive_model(control: socket.socket) -> tuple[Files, pb.Load]:
-    files = {}
+    files: dict[str, SealedFile] = {}
     while True:
         command, fds = packets.receive(control, pb.Command)
         if command.HasField("load"):

@@ -1,4 +1,4 @@
-"""One argument, checked against its operand and its pool, and the copying that it needs if it cannot be used in place."""
+"""One argument: checked against its operand and its pool, and copied if it cannot be used in place."""
 
 import math
 from collections.abc import Callable
@@ -29,7 +29,7 @@ class Port:
         if buffer := pool.buffer:
             if spec.name not in getattr(buffer, f"{self.role}s"):
                 raise InvalidArgument(f"{self.where} is not among the roles for which its buffer was allocated")
-            if self.offset or self.length or self.type != buffer.type:
+            if self.offset or self.length or self.type.value != buffer.type:
                 raise InvalidArgument(f"{self.where} is a buffer, which is used whole and in its own type")
             self.offset, self.length = BUFFER_HEADER, size - BUFFER_HEADER
         if self.offset + self.length > size:
@@ -101,9 +101,6 @@ class OutputPort(Port):
     def __init__(self, spec: TensorSpec, argument: pb.Argument, pool: Attached) -> None:
         super().__init__(spec, argument, pool)
         self._convert = self.converter(argument, spec.type, self.type)
-        if not self.mapping.writable:
-            raise InvalidArgument(f"{self.where} lies in pool {argument.location.pool}, which is read-only")
-        self.mapping.reserve(self.offset, self.length)
         self.placed: Array | None = None
 
     @property
