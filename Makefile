@@ -1,0 +1,60 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test lint generate testbeds conformance node-tests test-fp16 test-big-endian soak bench-setup bench
+
+demo: .venv/base
+	$(BIN)/python examples/demo.py
+
+test: .venv/dev
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python tools/generate.py --check
+
+generate: .venv/dev
+	$(BIN)/python tools/generate.py
+	$(BIN)/python tools/document_operations.py
+
+# Tests against other people's programs and models. Installing those needs root, apt, micromamba and npm.
+testbeds: .venv/dev
+	for script in tools/testbeds/*.sh; do sh $$script || exit; done
+	$(BIN)/pytest -q -n 2 --dist loadfile -m testbed --ignore tests/bigendian
+
+conformance: .venv/dev
+	$(BIN)/nnservice verify ../shared/cts ../shared/networks
+
+node-tests: .venv/dev
+	$(BIN)/pytest -s -m testbed tests/engines/test_node_tests.py
+
+test-fp16: .venv/dev
+	FP16_ALL_BLOCKS=1 $(BIN)/pytest tests/numerics/test_fp16_digests.py
+
+test-big-endian: .venv/dev
+	$(BIN)/pytest -q -m testbed tests/bigendian
+
+soak: .venv/dev
+	$(BIN)/python -m tests.faults.soak
+	PREPARE_CYCLES=1000 $(BIN)/pytest -q -s tests/faults/test_faults.py -k cycles
+
+bench-setup: .venv/dev
+	$(BIN)/python -m benchmarks.setup
+
+bench: bench-setup
+	$(BIN)/python -m benchmarks
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/base: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+.venv/dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev]'
+	touch $@ .venv/base
