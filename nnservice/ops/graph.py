@@ -140,6 +140,10 @@ class Graph:
     def reshape(self, x: Term, shape: Sequence[int]) -> Term:
         if isinstance(x, Value) and x.shape == tuple(shape):
             return x
+        # Moving axes of extent 1 moves no data. Integer kernels want it all the same, to cancel one of their own.
+        if isinstance(x, Value) and x.permutation and not x.type.is_quantized:
+            moved = [axis for axis, extent in zip(x.permutation, x.shape, strict=True) if extent != 1]
+            x = x.name if moved == sorted(moved) else x
         return self.op("Reshape", x, shape) if (data := known(x)) is None else data.reshape(shape)
 
     def transpose(self, x: Term, order: Sequence[int]) -> Term:

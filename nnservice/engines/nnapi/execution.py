@@ -5,14 +5,34 @@ import time
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, Run, Slot, nowhere
+import numpy as np
+
+from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, Run, Session, Slot, nowhere
 from nnservice.engines.nnapi.plans import Arrays, Plan, Plans, values_of
+from nnservice.engines.trace import trace_event
 from nnservice.errors import Cancelled, InvalidArgument, MissedDeadline
 from nnservice.numerics.elements import Array
 from nnservice.ops import Program, Stage
 from nnservice.ops.call import fits
+
+_WORTH_COPYING = 1 << 16  # bytes, in and out together
+
+
+class _Repeated(Run):
+    """A small segment in a loop, bound once to arrays of its own: copying through them costs less than binding."""
+
+    def __init__(self, plan: Plan, session: Session, inputs: Sequence[Array]) -> None:
+        self.plan, self.inputs = plan, [np.empty_like(array, order="C") for array in inputs]
+        self._run = session.bind(self.inputs, [partial(np.empty, dtype=spec.type.dtype) for spec in session.outputs])
+
+    def __call__(self) -> Sequence[Array]:
+        return [array.copy() for array in self._run()]
+
+    def cancel(self) -> None:
+        self._run.cancel()
 
 
 class Execution(Run):
@@ -24,12 +44,14 @@ class Execution(Run):
         self._deadline = math.inf
         self._cancelled = False
         self._running: Run | None = None
+        self._repeated: dict[Stage, _Repeated] = {}
 
     def __call__(self) -> Sequence[Array]:
         try:
             return self._run(self._plans.programs[0], self._inputs, self._slots)
         finally:
             self._running = None
+            self._repeated.clear()
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -68,7 +90,7 @@ class Execution(Run):
             else:
                 plan = self._plans.get(program, stage, arrays)
                 arrays.update(plan.constants)
-                arrays.update(zip(plan.outputs, self._segment(plan, arrays, slots), strict=True))
+                arrays.update(zip(plan.outputs, self._segment(stage, plan, arrays, slots), strict=True))
             for number in stage.spent:
                 del arrays[number]
         return [array for number in program.graph.outputs if (array := arrays[number]) is not None]
@@ -80,10 +102,24 @@ class Execution(Run):
         with call.located(InvalidArgument):
             return call.evaluate(ChainMap(values, program.constants), self)
 
-    def _segment(self, plan: Plan, arrays: Arrays, slots: Mapping[int, Slot]) -> Sequence[Array]:
-        self._running = run = plan.bind(arrays, slots)
+    def _segment(self, stage: Stage, plan: Plan, arrays: Arrays, slots: Mapping[int, Slot]) -> Sequence[Array]:
+        in_loop = self._deadline < math.inf
+        self._running = run = (in_loop and self._repeat(stage, plan, arrays)) or plan.bind(arrays, slots)
         self.check()  # a cancellation may have come too early to find this run
         return run() if run else ()
+
+    def _repeat(self, stage: Stage, plan: Plan, arrays: Arrays) -> Run | None:
+        inputs, run = plan.feed(arrays), self._repeated.get(stage)
+        if run is None or run.plan is not plan:
+            if plan.session is None:
+                return None
+            sizes = [spec.type.nbytes(spec.fixed_shape or ()) for spec in plan.session.outputs]
+            if sum(sizes) + sum(array.nbytes for array in inputs) > _WORTH_COPYING:
+                return None
+            run = self._repeated[stage] = _Repeated(plan, plan.session, inputs)
+        for own, array in zip(run.inputs, inputs, strict=True):
+            own[...] = array
+        return run
 
 
 class Profile(Execution):
@@ -108,14 +144,14 @@ class Profile(Execution):
             start = time.perf_counter()
             results = super()._kernel(program, stage, arrays)
             duration = (time.perf_counter() - start) * 1e6
-            self._append([{"name": name, "cat": "kernel", "ph": "X", "ts": 0, "dur": duration, "pid": 0, "tid": 0}])
+            self._append([trace_event(name, name, 0, duration)])
         self._nested = False
         return results
 
-    def _segment(self, plan: Plan, arrays: Arrays, slots: Mapping[int, Slot]) -> Sequence[Array]:
+    def _segment(self, stage: Stage, plan: Plan, arrays: Arrays, slots: Mapping[int, Slot]) -> Sequence[Array]:
         if plan.session and not self._nested:
             self._append(plan.session.profile(plan.feed(arrays), self._runs))
-        return super()._segment(plan, arrays, slots)
+        return super()._segment(stage, plan, arrays, slots)
 
     def _append(self, events: Sequence[dict[str, Any]]) -> None:
         """After those so far, whatever clock they were timed by."""

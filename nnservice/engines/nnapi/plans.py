@@ -21,7 +21,8 @@ Arrays: TypeAlias = Mapping[int, Array | None]
 """By operand number. None is omitted."""
 
 MAX_SPECIALIZED = 32
-"""Plans that one model keeps for shapes and values that came with requests."""
+"""Plans that one model keeps for shapes and values that came with requests, beyond one for each stage."""
+_SPECIALIZED_BYTES = 256 << 20  # each has its own copy of the weights, so a large model keeps fewer
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class Plan:
     outputs: Sequence[int]
     constants: Mapping[int, Array]
 
-    def feed(self, arrays: Arrays) -> list[Array | None]:
+    def feed(self, arrays: Arrays) -> list[Array]:
         given = (arrays[source] if isinstance(source, int) else source for source in self.inputs)
-        return [array.view(np.uint8) if array is not None and array.dtype == np.bool_ else array for array in given]
+        return [array.view(np.uint8) if array.dtype == np.bool_ else array for array in given if array is not None]
 
     def bind(self, arrays: Arrays, slots: Mapping[int, Slot]) -> Run | None:
         wanted = [slots.get(number, nowhere) for number in self.outputs]
@@ -59,6 +60,10 @@ class Plans:
         self.foreseen: dict[Key, Plan] = {}
         self._specialized: OrderedDict[Key, Plan] = OrderedDict()
         self._lock = threading.Lock()
+        weights = sum(value.array.nbytes for each in programs for value in each.constants.values() if value)
+        # One request may need a plan for every stage, and must not push out its own.
+        stages = sum(len(each.stages) for each in programs)
+        self._capacity = stages + max(1, min(MAX_SPECIALIZED, _SPECIALIZED_BYTES // max(weights, 1)))
 
     def prepare(self) -> None:
         for program in self.programs:
@@ -91,8 +96,7 @@ class Plans:
         plan = self._compile(program, stage, values_of(program, stage, arrays), InvalidArgument)
         with self._lock:
             self._specialized[key] = plan
-            # One request may need a plan for every stage, and must not push out its own.
-            if len(self._specialized) > MAX_SPECIALIZED + sum(len(each.stages) for each in self.programs):
+            if len(self._specialized) > self._capacity:
                 self._specialized.popitem(last=False)
         return plan
 

@@ -55,7 +55,6 @@ def elu(g: Graph, x: Value, alpha: float) -> Term:
 @pointwise(
     Op.PRELU, types=FLOAT | QUANT8, inputs=[X, tensor("alpha")], outputs=[Y], shape=lambda x, alpha: broadcast(x, alpha)
 )
-def prelu(g: Graph, x: Value, alpha: Value, y: Value) -> Term:
-    # ONNX broadcasts only the slope, and OpenVINO would take a slope of rank 1 for one along axis 1.
-    slope = g.reshape(alpha, (1,) * (y.rank - alpha.rank) + alpha.shape)
-    return g.op("PRelu", x if x.shape == y.shape else g.op("Expand", x, y.shape), slope)
+def prelu(g: Graph, x: Value, alpha: Value) -> Term:
+    # ONNX's PRelu broadcasts only its slope, and ONNX Runtime's is slower than this, as it branches on each element.
+    return g.op("Add", g.op("Relu", x), g.op("Mul", g.op("Min", x, 0.0), alpha))

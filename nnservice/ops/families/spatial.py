@@ -149,7 +149,8 @@ def resize_bilinear(g: Graph, x: Value, align_corners: bool, half_pixel_centers:
     # ONNX Runtime moves this one transposition past a Resize, and then has no kernel for the axes that are resized.
     order = (0, 1, 3, 2) if x.permutation == (0, 2, 3, 1) else (0, 1, 2, 3)
     real, resized = g.real(x.transposed(order)), y.transposed(order)
-    result = g.op("Resize", real, None, None, resized.shape, mode="linear", coordinate_transformation_mode=mode)
+    how = {"mode": "linear", "coordinate_transformation_mode": mode, "keep_aspect_ratio_policy": "stretch"}
+    result = g.op("Resize", real, None, None, resized.shape, **how)
     return g.value(g.store(result, y), y, resized.shape).transposed(order)
 
 
