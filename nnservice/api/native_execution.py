@@ -1,12 +1,13 @@
 """Execute and ExecuteStream: from a request's arguments to the relay, and from its layout to a reply."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from time import monotonic
+from typing import Any
 
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.leases import Lease
-from nnservice.errors import InvalidArgument, LeaseLost, ResourceExhausted
+from nnservice.errors import InvalidArgument, LeaseLost, ResourceExhausted, UnknownModel
 from nnservice.memory.cancellation import Cancellation
 from nnservice.memory.lane import NO_TERMS, Terms
 from nnservice.memory.layout import Layout
@@ -39,7 +40,8 @@ class Executions:
     ) -> pb.Result:
         if any(argument.HasField("streamed") for argument in request.inputs):
             raise InvalidArgument("streamed inputs need ExecuteStream")
-        with self._run(request, iter(()), lease, deadline, cancel) as (result, outputs):
+        with ExitStack() as stack:
+            result, outputs = self._enter(stack, request, iter(()), lease, deadline, cancel)
             if sum(len(memory or b"") for memory in outputs) > _MAX_MESSAGE:
                 raise ResourceExhausted("the outputs do not fit in one message; use ExecuteStream")
             for output, memory in zip(result.outputs, outputs, strict=True):
@@ -55,7 +57,8 @@ class Executions:
         deadline: float | None,
         cancel: Cancellation,
     ) -> Iterator[service_pb2.StreamReply]:
-        with self._run(request, steps, lease, deadline, cancel) as (result, outputs):
+        with ExitStack() as stack:
+            result, outputs = self._enter(stack, request, steps, lease, deadline, cancel)
             large = []
             for output, memory in zip(result.outputs, outputs, strict=True):
                 if memory and len(memory) <= _SMALL_OUTPUT:
@@ -66,6 +69,17 @@ class Executions:
             for memory in large:
                 for at in range(0, len(memory), CHUNK):
                     yield service_pb2.StreamReply(data=bytes(memory[at : at + CHUNK]))
+
+    def _enter(
+        self, stack: ExitStack, request: service_pb2.ExecuteRequest, *rest: Any
+    ) -> tuple[pb.Result, list[memoryview | None]]:
+        """A request by name follows its model to a new version, unless its streamed inputs have been used up."""
+        while True:
+            try:
+                return stack.enter_context(self._run(request, *rest))
+            except UnknownModel:
+                if request.model not in self._daemon.models.names or any(given.streamed for given in request.inputs):
+                    raise
 
     @contextmanager
     def _run(
