@@ -4,6 +4,7 @@ import argparse
 import datetime
 import os
 import re
+import signal
 import sys
 import time
 import traceback
@@ -64,6 +65,7 @@ def main() -> int:
     for thread in os.listdir("/proc/self/task"):
         os.sched_setaffinity(int(thread), sorted(os.sched_getaffinity(0))[: args.cores])
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the servers are stopped
     stored, failed = report.load(STORE), []
     with Arena() as arena:
         for name in (name for name in SECTIONS if name in args.sections or not args.sections):

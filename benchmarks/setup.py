@@ -49,12 +49,19 @@ GRAPHS = {
 }
 
 
-def install(name: str) -> Path:
+def install(name: str, *instead: str) -> Path:
     home = TESTBEDS / name
     if not (home / "bin" / "pip").exists():
         venv.create(home, with_pip=True, symlinks=True)
-    subprocess.run([home / "bin" / "python", "-m", "pip", "install", "--quiet", *VENVS[name]], check=True)
+    subprocess.run([home / "bin" / "python", "-m", "pip", "install", "--quiet", *(instead or VENVS[name])], check=True)
     return home
+
+
+def install_triton(*instead: str) -> None:
+    (server,) = install("triton", *instead).glob("lib/*/site-packages/pytriton/tritonserver")
+    stub = server / "python_backend_stubs" / "{}.{}".format(*sys.version_info) / "triton_python_backend_stub"
+    if not (server / "backends" / "python" / stub.name).exists():
+        shutil.copy(stub, server / "backends" / "python")
 
 
 def build(text: str, weights: dict[str, tuple[int, ...]]) -> onnx.ModelProto:
@@ -74,10 +81,7 @@ def main() -> None:
             shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", file), MODELS / f"{name}.onnx")
     subprocess.run([install("export") / "bin" / "python", Path(__file__).with_name("export.py"), MODELS], check=True)
     install("mlserver")
-    (server,) = install("triton").glob("lib/*/site-packages/pytriton/tritonserver")
-    stub = server / "python_backend_stubs" / "{}.{}".format(*sys.version_info) / "triton_python_backend_stub"
-    if not (server / "backends" / "python" / stub.name).exists():
-        shutil.copy(stub, server / "backends" / "python")
+    install_triton()
 
 
 if __name__ == "__main__":
