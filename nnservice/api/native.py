@@ -14,7 +14,7 @@ from nnservice.daemon.quota import Quota
 from nnservice.daemon.source import Source
 from nnservice.errors import Error, InvalidArgument
 from nnservice.memory.cancellation import Cancellation
-from nnservice.memory.wire import LEASE_KEY, pack_error
+from nnservice.memory.wire import LEASE_KEY, UNKNOWN_LEASE_KEY, pack_error
 from nnservice.v1 import execution_pb2
 from nnservice.v1 import service_pb2 as pb
 
@@ -48,7 +48,7 @@ class Native:
             self._daemon.close_lease(lease)
 
     def CloseLease(self, _: pb.Empty, context: Context) -> pb.Empty:
-        if lease := self._lease(context):
+        if lease := self._releasing(context):
             self._daemon.close_lease(lease)
         return pb.Empty()
 
@@ -56,7 +56,7 @@ class Native:
         return pb.PoolId(id=self._daemon.pools.register_path(self._required_lease(context), request.pool, request.path))
 
     def ReleasePool(self, request: pb.PoolId, context: Context) -> pb.Empty:
-        if lease := self._lease(context):
+        if lease := self._releasing(context):
             self._daemon.pools.release(lease, request.id)
         return pb.Empty()
 
@@ -85,7 +85,7 @@ class Native:
         return self._daemon.models.find(request.id).info
 
     def ReleaseModel(self, request: pb.ModelId, context: Context) -> pb.Empty:
-        if lease := self._lease(context):
+        if lease := self._releasing(context):
             self._daemon.release_model(lease, request.id)
         return pb.Empty()
 
@@ -140,6 +140,12 @@ class Native:
         """A token that is unknown here counts as none, since it may be another replica's."""
         token = dict(context.invocation_metadata()).get(LEASE_KEY)
         return self._daemon.leases.find(token) if isinstance(token, str) else None
+
+    def _releasing(self, context: Context) -> Lease | None:
+        """A release always succeeds, but its sender may want to know that it has reached the wrong replica."""
+        if (lease := self._lease(context)) is None:
+            context.set_trailing_metadata(((UNKNOWN_LEASE_KEY, "1"),))
+        return lease
 
     def _required_lease(self, context: Context) -> Lease:
         return require(self._lease(context))

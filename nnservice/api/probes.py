@@ -4,7 +4,7 @@ import socket
 import socketserver
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 
@@ -18,6 +18,10 @@ from nnservice.daemon.metrics import Metrics
 def serve_probes(listener: socket.socket, metrics: Metrics, readiness: Readiness) -> Iterator[None]:
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
+
+        def handle(self) -> None:
+            with suppress(ConnectionError):  # a balancer's check hangs up as soon as it has read the status
+                super().handle()
 
         def do_GET(self) -> None:
             status, kind = HTTPStatus.OK, "text/plain; charset=utf-8"

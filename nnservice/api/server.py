@@ -2,10 +2,10 @@
 
 import contextlib
 import logging
+import math
 import resource
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import quote
 
@@ -17,6 +17,7 @@ from nnservice.api.nnhal_vsock import Bridge
 from nnservice.api.probes import serve_probes
 from nnservice.api.services import add_services
 from nnservice.api.side import SideSocket
+from nnservice.api.threads import Threads
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.metrics import Metrics
 from nnservice.daemon.settings import Settings
@@ -92,7 +93,9 @@ def _grpc_server(settings: Settings, guard: Guard) -> grpc.Server:
         "grpc.http2.min_ping_interval_without_data_ms": 5_000,
         "grpc.http2.max_pings_without_data": 0,
     }
-    threads = ThreadPoolExecutor(settings.max_requests + 2 * settings.max_clients + _SPARE_THREADS, "grpc")
+    if settings.connection_age:  # gRPC's clients look a name up again only when they lose a connection
+        options["grpc.max_connection_age_ms"] = math.ceil(settings.connection_age * 1000)
+    threads = Threads(settings.max_requests + 3 * settings.max_clients + _SPARE_THREADS)  # a lease and two streams each
     return grpc.server(threads, interceptors=guard.interceptors, options=list(options.items()))
 
 

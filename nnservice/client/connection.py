@@ -19,13 +19,14 @@ from nnservice.client.stub import Stub, socket_path, translate
 from nnservice.errors import Error, InvalidArgument, LeaseLost, PermissionDenied, ResourceExhausted, Unavailable
 from nnservice.memory import packets
 from nnservice.memory.lane import time_left
-from nnservice.memory.wire import LEASE_KEY
+from nnservice.memory.wire import LEASE_KEY, UNKNOWN_LEASE_KEY
 from nnservice.v1 import service_pb2 as pb
 from nnservice.v1 import side_pb2
 
 T = TypeVar("T")
 
 _MAX_BACKGROUND = 256
+_MAX_REPLICAS_TRIED = 128
 _connections = weakref.WeakSet["Connection"]()
 
 
@@ -110,7 +111,11 @@ class Connection:
         """It always succeeds: a daemon that cannot be reached holds nothing of ours for long."""
         if not self.ended and self._lease and self._lease.alive:
             with contextlib.suppress(grpc.RpcError, ValueError):
-                self.call(method, request, monotonic() + max(1, self._wait))
+                send, deadline = self.stub.methods[method].with_call, monotonic() + max(1, self._wait)
+                for _ in range(_MAX_REPLICAS_TRIED):  # until a balancer picks the one that has our lease
+                    _, call = send(request, metadata=self.metadata, timeout=deadline - monotonic())
+                    if UNKNOWN_LEASE_KEY not in dict(call.trailing_metadata()) or not self._lease.alive:
+                        break
 
     def release_abandoned(self) -> None:
         with contextlib.suppress(IndexError):

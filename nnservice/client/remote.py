@@ -27,7 +27,7 @@ from nnservice.v1 import service_pb2 as pb
 
 _LONGEST_STREAM = 128  # calls
 _SMALL_INPUT = 1 << 16
-_MAX_RENEWALS = 8
+_MAX_RENEWALS = 64  # a model that has no snapshot is renewed on whichever replica the balancer picks
 
 
 class _Stream:

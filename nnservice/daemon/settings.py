@@ -68,6 +68,7 @@ class Settings:
         machine.cores(), count, "threads for all workers together; by default, from cgroup and affinity"
     )
 
+    connection_age: float = setting(0.0, seconds, "have clients reconnect this often, so that they find new replicas")
     drain_delay: float = setting(0.0, seconds, "after SIGTERM, report not ready but keep serving for this long")
     drain_timeout: float = setting(25.0, seconds, "how long accepted work may take to finish when a worker stops")
     idle_timeout: float = setting(600.0, seconds, "end workers, unheld models and RPC leases idle for this long")

@@ -11,6 +11,7 @@ from nnservice.v1 import service_pb2
 
 LEASE_KEY = "nnservice-lease"
 ERROR_KEY = "nnservice-error-bin"
+UNKNOWN_LEASE_KEY = "nnservice-unknown-lease"
 SIDE_SUFFIX = ".fd"
 
 OMITTED = 0

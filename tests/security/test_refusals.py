@@ -4,6 +4,8 @@ import dataclasses
 import json
 import logging
 import re
+import socket
+import struct
 import subprocess
 import sys
 
@@ -158,3 +160,14 @@ def test_users_text_cannot_forge_a_record():
     assert json.loads(line)["message"] == f"model {text}"
     assert first.endswith(r'ERROR model a"}\n2030-01-01 INFO forged\x1b[2J\u2028')
     assert all(line.startswith("  ") and line.isprintable() for line in rest)
+
+
+def test_a_probe_that_hangs_up_early_leaves_nothing_in_the_log(with_tokens):
+    host, port = with_tokens.metrics_address.split(":")
+    with socket.create_connection((host, int(port))) as probe:
+        probe.sendall(b"GET /metrics HTTP/1.0\r\n")
+        assert with_tokens.get("/livez")[0] == 200  # so the first has been accepted
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+    assert with_tokens.get("/metrics")[0] == 200
+    assert "Exception" not in with_tokens.log
