@@ -52,15 +52,19 @@ def deadline_of(context: Context) -> float | None:
 
 
 def routes(service: ServiceDescriptor, edge: object, metrics: Metrics) -> dict[str, "grpc.RpcMethodHandler[Any, Any]"]:
-    """`edge` has a method named like each of the service's, which takes a request or an iterator, and a context."""
-    return {method.name: _Route(method, getattr(edge, method.name), metrics).handler() for method in service.methods}
+    """`edge` has a method named like each of the service's, which takes a request or an iterator, and a context.
+
+    Those that it names in `UNPARSED` get each request's bytes. Any may answer with a message or with its bytes.
+    """
+    return {method.name: _Route(method, edge, metrics).handler() for method in service.methods}
 
 
 class _Route:
-    def __init__(self, method: MethodDescriptor, serve: Callable[[Any, Context], Any], metrics: Metrics) -> None:
-        self._method, self._serve, self._metrics = method, serve, metrics
+    def __init__(self, method: MethodDescriptor, edge: object, metrics: Metrics) -> None:
+        self._method, self._metrics = method, metrics
+        self._serve: Callable[[Any, Context], Any] = getattr(edge, method.name)
         # Parsed here and not by gRPC, which would call a damaged message an internal error.
-        parse = GetMessageClass(method.input_type).FromString
+        parse = bytes if method.name in getattr(edge, "UNPARSED", ()) else GetMessageClass(method.input_type).FromString
         self._parse: Callable[[Any], Any] = (lambda stream: map(parse, stream)) if method.client_streaming else parse
         self._succeeded = metrics.requests.labels(method.name, Code.OK.name).inc
 

@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, ParamSpec, TypeVar
@@ -14,13 +14,14 @@ T = TypeVar("T")
 Job = tuple[Future[Any], Callable[[], Any]]
 
 
-class Threads(Executor):
+class Threads(ThreadPoolExecutor):
     """A call goes to the thread that was busy last, whose stack is warm and whose lanes may poll.
 
-    The others stay idle, and so end, where ThreadPoolExecutor would keep them all and use them in turn.
+    The others stay idle, and so end. The base class, which gRPC asks for, would keep them all and use them in turn.
     """
 
     def __init__(self, limit: int, idle_seconds: float = 60) -> None:
+        super().__init__(limit)
         self._room, self._idle_seconds = limit, idle_seconds
         self._lock = threading.Lock()
         self._idle: list[SimpleQueue[Job]] = []

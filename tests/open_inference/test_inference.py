@@ -9,11 +9,12 @@ import pytest
 import tritonclient.grpc as triton
 import tritonclient.grpc.aio
 from google.protobuf import descriptor_pb2, descriptor_pool
+from google.protobuf.message import DecodeError
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from tritonclient.grpc import model_config_pb2, service_pb2
 
 from nnservice import Client
-from nnservice.api.open_inference.plan import field_head
+from nnservice.api.open_inference.framing import field_head, parse_request
 from nnservice.api.open_inference.protocol import pb as ours
 from tests.daemons import eventually
 from tests.graphs import FOREVER, f32
@@ -64,6 +65,30 @@ def test_our_statement_of_the_protocol_matches_the_clients():
 def test_a_field_joined_by_hand_is_what_protobuf_writes(length):
     message = service_pb2.ModelInferResponse(raw_output_contents=[bytes(length)])
     assert field_head(6, length) + bytes(length) == message.SerializeToString()
+
+
+def test_splitting_a_large_request_agrees_with_protobuf_however_it_is_damaged():
+    rng, outcomes = random.Random(0), set()
+    for _ in range(1000):
+        raws = [{"raw_input_contents": [rng.randbytes(size)]} for size in (0, 130, 40_000)]
+        fields = [service_pb2.ModelInferRequest(**field).SerializeToString() for field in raws]
+        fields += [raw_request(id="a").SerializeToString(), b"\x78\x01", b"\x82\x10\x01z"]  # two are unknown
+        fields = list(map(bytearray, rng.sample(fields, len(fields))))
+        if rng.random() < 0.7:
+            rng.choice(fields)[rng.randrange(2)] = rng.randrange(256)
+        message = b"".join(fields)
+        try:
+            expected = ours.ModelInferRequest.FromString(message)
+        except DecodeError:
+            outcomes.add("refused")
+            with pytest.raises(DecodeError):
+                parse_request(message)
+        else:
+            outcomes.add("read")
+            request, data = parse_request(message)
+            request.raw_input_contents.extend(map(bytes, data))
+            assert request == expected
+    assert outcomes == {"read", "refused"}
 
 
 def test_reflection_describes_every_service(server):

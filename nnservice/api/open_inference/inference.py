@@ -3,7 +3,8 @@
 from time import monotonic
 from typing import Any
 
-from nnservice.api.open_inference.plan import REGION, Plan, field_head
+from nnservice.api.open_inference.framing import field_head
+from nnservice.api.open_inference.plan import REGION, Plan
 from nnservice.api.open_inference.protocol import pb, raw_contents
 from nnservice.api.open_inference.regions import Region, Regions
 from nnservice.api.open_inference.statistics import Statistics
@@ -20,11 +21,13 @@ _MAX_MESSAGE = (2 << 30) - (1 << 20)
 _IN_STREAM = pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
 _FINAL = pb.ModelInferResponse(parameters={"triton_final_response": {"bool_param": True}}).SerializeToString()
 
+Key = tuple[bytes, tuple[int, ...]]
+
 
 class Inference:
     def __init__(self, daemon: Daemon, repository: Repository) -> None:
         self._daemon, self._repository = daemon, repository
-        self._plans: dict[tuple[bytes | int, ...], Plan] = {}
+        self._plans: dict[Key, Plan] = {}
         self._statistics: dict[str, Statistics] = {}
         self._running: dict[Cancellation, Plan] = {}
         self.regions = Regions(daemon, self._regions_in_use)
@@ -36,21 +39,28 @@ class Inference:
             statistics = self._statistics[name] = Statistics(name, served.version)
         return statistics
 
-    def answer(self, request: Any, deadline: float | None, cancellation: Cancellation, streamed: bool = False) -> bytes:
+    def answer(
+        self,
+        request: Any,
+        data: list[Bytes],
+        deadline: float | None,
+        cancellation: Cancellation,
+        streamed: bool = False,
+    ) -> bytes:
         """A serialised ModelInferResponse, or one wrapped for a stream. The request is emptied of its id and data."""
         began, tail = monotonic(), _FINAL if streamed else b""
         if request.id:
             tail += pb.ModelInferResponse(id=request.id).SerializeToString()  # protobuf merges what is joined
             request.id = ""
         with self._daemon.admit():
-            data = _take_data(request)
-            key = (request.SerializeToString(), *map(len, data))
-            plan = self._plans.get(key)
+            if (plan := self._plans.get(key := _key(request, data))) is None:
+                _take_contents(request, data)
+                plan = self._plans.get(key := _key(request, data))
             while True:
                 try:
                     if plan is None or not self._is_current(plan):
                         plan = None
-                        plan = self._plan(request, data, key)
+                        plan = self._plan(request, key)
                     return self._run(plan, data, began, deadline, cancellation, tail, streamed)
                 except Exception as error:
                     # A model or a region may have been replaced since we looked.
@@ -64,9 +74,9 @@ class Inference:
             return False
         return not plan.regions or all(self.regions.named.get(region.name) is region for region in plan.regions)
 
-    def _plan(self, request: Any, data: list[Bytes], key: tuple[Any, ...]) -> Plan:
+    def _plan(self, request: Any, key: Key) -> Plan:
         served = self._repository.find(request.model_name, request.model_version)
-        plan = Plan(request, list(map(len, data)), served, self.regions, self.statistics(served))
+        plan = Plan(request, key[1], served, self.regions, self.statistics(served))
         if len(self._plans) >= _MAX_PLANS:
             self._plans = {}
         if len(key[0]) <= _LARGEST_KEY:
@@ -115,15 +125,17 @@ class Inference:
         return [region for plan in self._running.copy().values() for region in plan.regions]
 
 
-def _take_data(request: Any) -> list[Bytes]:
-    """The bytes of each input that is not in shared memory, taken out of the request."""
-    data: list[Bytes] = request.raw_input_contents[:]
-    if raw := bool(data):
-        request.ClearField("raw_input_contents")
+def _key(request: Any, data: list[Bytes]) -> Key:
+    """A request with typed contents finds no plan until they have been taken out."""
+    return request.SerializeToString(), tuple(map(len, data))
+
+
+def _take_contents(request: Any, data: list[Bytes]) -> None:
+    """Move typed contents from the request to its raw data."""
+    raw = bool(data)
     for tensor in request.inputs:
-        if tensor.HasField("contents") and tensor.contents.ListFields() and (raw or REGION in tensor.parameters):
-            raise InvalidArgument(f"input {tensor.name!r} has typed contents beside raw contents or shared memory")
         if not raw and REGION not in tensor.parameters:
             data.append(raw_contents(tensor))
             tensor.ClearField("contents")
-    return data
+        elif tensor.contents.ListFields():
+            raise InvalidArgument(f"input {tensor.name!r} has typed contents beside raw contents or shared memory")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from nnservice.api.open_inference.framing import field_head
 from nnservice.api.open_inference.protocol import datatype, pb, read_parameters
 from nnservice.api.open_inference.regions import Region, Regions
 from nnservice.api.open_inference.statistics import Statistics
@@ -23,15 +24,6 @@ _OF_OUTPUT = _PLACE | {"binary_data": bool}
 _OF_REQUEST = {"timeout": int, "priority": int, "triton_enable_empty_final_response": bool, "binary_data_output": bool}
 _PRIORITIES = {0: service_pb2.PRIORITY_HIGH, 1: service_pb2.PRIORITY_HIGH, 2: service_pb2.PRIORITY_MEDIUM}
 _RAW_OUTPUT = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
-
-
-def field_head(number: int, length: int) -> bytes:
-    """What protobuf puts before a field of bytes. Joining such pieces copies a tensor once, and a message thrice."""
-    head = bytearray([number << 3 | 2])
-    while length > 127:
-        head.append(length & 127 | 128)
-        length >>= 7
-    return bytes([*head, length])
 
 
 class Plan:

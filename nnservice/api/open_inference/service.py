@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from nnservice import __version__
+from nnservice.api.open_inference.framing import parse_request
 from nnservice.api.open_inference.inference import Inference
 from nnservice.api.open_inference.protocol import datatype, pb, read_parameters
 from nnservice.api.routing import Context, deadline_of
@@ -22,6 +23,8 @@ _STATUS_ON_ERROR = ("triton_grpc_error", "true")  # metadata: end a stream at it
 
 
 class OpenInference:
+    UNPARSED = ("ModelInfer", "ModelStreamInfer")
+
     def __init__(self, daemon: Daemon, repository: Repository) -> None:
         self._daemon, self._repository = daemon, repository
         self._inference = Inference(daemon, repository)
@@ -80,20 +83,20 @@ class OpenInference:
             chosen = [served for _, served in sorted(self._repository.served.copy().items())]
         return pb.ModelStatisticsResponse(model_stats=[self._inference.statistics(each).pack() for each in chosen])
 
-    def ModelInfer(self, request: Any, context: Context) -> bytes:
+    def ModelInfer(self, message: bytes, context: Context) -> bytes:
         cancellation = Cancellation()
         context.add_callback(cancellation.cancel)
-        return self._inference.answer(request, deadline_of(context), cancellation)
+        return self._inference.answer(*parse_request(message), deadline_of(context), cancellation)
 
-    def ModelStreamInfer(self, requests: Iterator[Any], context: Context) -> Iterator[Any]:
+    def ModelStreamInfer(self, messages: Iterator[bytes], context: Context) -> Iterator[Any]:
         cancellation, deadline = Cancellation(), deadline_of(context)
         context.add_callback(cancellation.cancel)
         strict = _STATUS_ON_ERROR in context.invocation_metadata()
         with self._streams:
-            for request in requests:
+            for request, data in map(parse_request, messages):
                 id_ = request.id
                 try:
-                    yield self._inference.answer(request, deadline, cancellation, streamed=True)
+                    yield self._inference.answer(request, data, deadline, cancellation, streamed=True)
                 except Error as error:
                     if strict:
                         raise
