@@ -123,3 +123,16 @@ def test_constants_too_large_for_a_protobuf_are_fed_as_inputs(monkeypatch):
     b = Builder()
     model = b.build(b.op(Op.ADD, b.input("x", (1,)), np.arange(50.0), NONE))
     assert open_nnapi(model, Options(), open_onnx).run([floats(1)])[0].tolist() == list(range(1, 51))
+
+
+def test_threads_the_optimised_graph_and_profiles_cover_every_stage():
+    b = Builder()
+    picked = b.op(Op.GATHER, b.op(Op.EXP, b.input("x", (3,))), 0, [2, 0])
+    session = open_nnapi(b.build(b.op(Op.LOG, picked)), Options(), open_onnx).with_threads(2)
+    x = floats(1, 2, 3)
+
+    assert session.run([x])[0].tolist() == pytest.approx([3, 1])
+    assert [node.kind for node in session.optimized()] == ["Exp", "GATHER", "Log"]
+    events = session.profile([x], 2)
+    assert [event["cat"] for event in events] == ["Exp", "Exp", "GATHER", "GATHER", "Log", "Log"]
+    assert [event["ts"] for event in events] == sorted(event["ts"] for event in events)

@@ -142,7 +142,7 @@ def test_a_wrong_output_is_refused(client, op, variant, out, message):
 
 @pytest.mark.parametrize("index", [-1, -(2**31), 3])
 def test_an_index_out_of_bounds_in_a_request_is_an_error(client, index):
-    with pytest.raises(InvalidArgument, match="out of"):
+    with pytest.raises(InvalidArgument, match=rf"'indices' \(operand 2\): holds {index}, but must hold indices in"):
         single_op(client, Op.GATHER, FLOAT32, M, 1, real([index], variant=INT32))
 
 

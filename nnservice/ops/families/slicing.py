@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from nnservice.model import Op, OperandType
-from nnservice.numerics.elements import Shape
-from nnservice.ops.declare import FLOAT, INT, QUANT8, T, float_scalar, many, numbers, operation, scalar, tensor
+from nnservice.numerics.elements import Array, Shape
+from nnservice.ops.declare import FLOAT, INT, QUANT8, T, float_scalar, kernel, many, numbers, operation, scalar, tensor
 from nnservice.ops.families.shaping import X4, X, Y, movement, require_one_each
 from nnservice.ops.graph import Graph, Term
 from nnservice.ops.value import Value, require, resolve_axis
@@ -125,15 +125,17 @@ def gather_shape(x: Value, axis: int, indices: Value) -> Shape:
     return *x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]
 
 
-@operation(
-    Op.GATHER, **movement(_ALL, X, scalar("axis"), tensor("indices", INT), derive=_ALONG_AXIS, shape=gather_shape)
+@kernel(
+    Op.GATHER,
+    types=_ALL,
+    inputs=[X, scalar("axis"), tensor("indices", INT)],
+    outputs=[Y],
+    derive=_ALONG_AXIS,
+    shape=gather_shape,
 )
-def gather(g: Graph, x: Value, axis: int, indices: Value, y: Value) -> Term:
-    if indices.data is not None:
-        return g.reshape(g.take(x, indices.data.reshape(-1), axis), y.shape)
-    # ONNX would count a negative index from the end. Moved further down, it is out of bounds there too.
-    below = g.op("Sub", g.op("Max", indices, np.int32(-1)), np.int32(x.shape[axis]))
-    return g.op("Gather", x, g.op("Where", g.op("Less", indices, np.int32(0)), below, indices), axis=axis)
+def gather(x: Value, axis: int, indices: Value) -> Array:
+    """A kernel, because ONNX accepts negative indices and OpenVINO any at all."""
+    return x.array.take(indices.array, axis, mode="clip")  # a client may have rewritten them since they were checked
 
 
 def require_pairs(paddings: list[list[int]], count: int) -> None:
