@@ -1,9 +1,10 @@
 """`engine="auto"`: a short trial that keeps the fastest engine whose outputs agree with the default engine's."""
 
+import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from nnservice.engines.catalogue import Format, candidates
 from nnservice.engines.compiled import pack_source
-from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, Node, Options, Run, Session, Slot, nowhere
+from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, WORTH_WIDENING, Node, Options, Run, Session, Slot, nowhere
 from nnservice.engines.limits import translate
 from nnservice.errors import Error, InvalidArgument
 from nnservice.memory.sealed import SAMPLES, Files
@@ -20,7 +21,8 @@ from nnservice.numerics.compare import Tolerance, compare, is_float
 from nnservice.numerics.elements import Array, ElementType, native
 from nnservice.numerics.samples import generate
 
-_TRIAL_SECONDS = 0.5  # for the timing of all engines together
+_TRIAL_SECONDS = 0.5  # for the timing of all engines together, and as long again on many threads
+_WIDE_TURN = 0.06  # seconds; longer than the last engine's threads go on spinning
 _SLOWEST_RUN = 3.0  # seconds; a first run is cancelled after this
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 200
 _MARGIN = 0.97  # a challenger must win by more than noise
@@ -69,10 +71,28 @@ def _trial(
             notes.append(f"{name} is out: {error}"[:300])
     if len(runs) == 1:
         return default, "; ".join(notes)
-    times = dict(zip(runs, _time(list(runs.values())), strict=True))
+    narrow = _time(runs, 0)
+    wide = (
+        _time(_widened(runs, inputs, options.width), _WIDE_TURN) if min(narrow.values()) > WORTH_WIDENING / 1e9 else {}
+    )
+    times = {session: min(seconds, wide.get(session, seconds)) for session, seconds in narrow.items()}
     winner = min(times, key=lambda session: times[session] * (_MARGIN if session is default else 1))
-    figures = ", ".join(f"{session.engine} {seconds * 1e6:,.0f} µs" for session, seconds in times.items())
+    figures = ", ".join(
+        f"{session.engine} {seconds * 1e6:,.0f} µs"
+        + (f" ({wide[session] * 1e6:,.0f} with {options.width} threads)" if session in wide else "")
+        for session, seconds in narrow.items()
+    )
     return winner, "; ".join([f"{figures} on {'the samples' if SAMPLES in files else 'generated inputs'}", *notes])
+
+
+def _widened(sessions: Iterable[Session], inputs: Inputs, width: int) -> dict[Session, Run]:
+    """A run of each one's twin. Engines gain unequally from threads, and the worker uses them while cores are idle."""
+    runs = {}
+    for session in sessions if width > 1 else ():
+        with contextlib.suppress(Error, MemoryError):
+            if twin := session.with_threads(width):
+                runs[session] = _first_run(twin, inputs)[0]
+    return runs
 
 
 def _signature(session: Session) -> list[tuple[str, ElementType]]:
@@ -112,17 +132,17 @@ def _check_agreement(specs: Sequence[TensorSpec], actual: Sequence[Array], expec
             raise Error(f"output {spec.name!r} disagrees: {outcome.summary}")
 
 
-def _time(runs: Sequence[Run]) -> list[float]:
+def _time(runs: dict[Session, Run], turn: float) -> dict[Session, float]:
     """Taking turns and keeping each one's best makes the result hold on a busy machine."""
-    best, end = [math.inf] * len(runs), time.perf_counter() + _TRIAL_SECONDS
+    best, end = dict.fromkeys(runs, math.inf), time.perf_counter() + _TRIAL_SECONDS
     for done in range(_MAX_ROUNDS):
         if time.perf_counter() > end + (0 if done >= _MIN_ROUNDS else 2 * _SLOWEST_RUN):
             break
-        for index, run in enumerate(runs):
-            for _ in range(2):  # the first refills the CPU's caches
-                started = time.perf_counter()
+        for session, run in runs.items():
+            count, turn_ends = 0, time.perf_counter() + turn
+            while (started := time.perf_counter()) < turn_ends or count < 2:  # the first refills the CPU's caches
                 run()
-                best[index] = min(best[index], time.perf_counter() - started)
+                count, best[session] = count + 1, min(best[session], time.perf_counter() - started)
     return best
 
 

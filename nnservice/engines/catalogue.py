@@ -35,7 +35,7 @@ class Format(enum.Enum):
 
 @dataclass(frozen=True)
 class Engine:
-    """Its module has `check(options)`, and `open_onnx`, `open_native` and `open_compiled` as its formats require."""
+    """Its module has `check(options)`, and the `open_*` functions that its formats require."""
 
     name: str
     module: str
@@ -56,8 +56,8 @@ ENGINES = {
     for engine in (
         Engine("onnxruntime", "ort", "onnxruntime", "onnxruntime", _GRAPHS, "onnxruntime"),
         Engine("reference", "reference", "onnx", "onnx", _GRAPHS, "onnx"),
-        Engine("openvino", "openvino", "openvino", "openvino", (*_GRAPHS, Format.IR), "'.[openvino]'", ("", "bf16")),
         Engine("litert", "litert", "ai_edge_litert", "ai-edge-litert", (Format.TFLITE,), "'.[litert]'"),
+        Engine("openvino", "openvino", "openvino", "openvino", tuple(Format), "'.[openvino]'", ("", "bf16")),
     )
 }
 PRECISIONS = {precision for engine in ENGINES.values() for precision in engine.precisions}
@@ -95,15 +95,16 @@ def candidates(kind: Format, options: Options) -> list[Engine]:
         raise Unsupported(f"the {options.engine} engine does not read {kind.value} models; use {names}")
     able = [engine for engine in asked if options.precision in engine.precisions]
     if not able:
-        raise Unsupported(
-            f"the {asked[0].name} engine has no precision {options.precision!r}; openvino has, for ONNX, NNAPI and IR"
-        )
+        raise Unsupported(f"the {asked[0].name} engine has no precision {options.precision!r}; openvino has")
     present = [engine for engine in able if _present(engine.package)]
-    if not present:
-        raise Unsupported(
-            f"the {able[0].name} engine is not installed where the daemon runs: "
-            f"run `pip install {able[0].install}` in the nnservice checkout"
-        )
+    # LiteRT checks a .tflite file for whichever engine runs it.
+    needed = [ENGINES["litert"]] if kind is Format.TFLITE else []
+    for engine in (*needed, (present or able)[0]):
+        if not _present(engine.package):
+            raise Unsupported(
+                f"the {engine.name} engine is not installed where the daemon runs: "
+                f"run `pip install {engine.install}` in the nnservice checkout"
+            )
     return present
 
 

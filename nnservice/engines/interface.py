@@ -12,6 +12,7 @@ from nnservice.numerics.elements import Array, Shape
 
 DEFAULT_LOOP_TIMEOUT = 2.0
 MAX_LOOP_TIMEOUT = 15.0
+WORTH_WIDENING = 80_000  # ns; waking other threads costs more than they save on a shorter run
 
 Slot: TypeAlias = Callable[[Shape], Array | None]
 """Given an output's exact shape, the array in which to produce it, or None if it cannot be produced in place."""
@@ -28,6 +29,7 @@ class Options:
     precision: str = ""  # empty for the model's own
     threads: int = 1
     max_tensor_bytes: int = 1 << 33
+    width: int = 1  # the threads that the worker will ask of `with_threads` if they pay; 1 if it will not
 
 
 class Support(NamedTuple):

@@ -2,7 +2,9 @@
 
 import copy
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,17 @@ _OPERATOR_NAMES = {code: name for name, code in vars(schema.BuiltinOperator).ite
 # These keep state that resetting the variable tensors does not reach.
 _RESOURCES = {"VAR_HANDLE", "ASSIGN_VARIABLE", "HASHTABLE"}
 _REFUSED = "LiteRT refuses the model"
+
+
+@contextmanager
+def _muted() -> Iterator[None]:
+    """LiteRT announces XNNPACK on standard error, once in a process, and its Python build has no log level to set."""
+    with open(os.dup(2), "wb") as log, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(log.fileno(), 2)
 
 
 class _Instance:
@@ -43,7 +56,8 @@ class LiteRtSession(Session):
                 raise Unsupported("the .tflite file names other files for its weights: convert it with them inside")
             self.has_resources = not _RESOURCES.isdisjoint(_operator_names(model))
             self.has_variables = _check_tensors(model, first.interpreter, options.max_tensor_bytes)
-            first.core.AllocateTensors()
+            with _muted():
+                first.core.AllocateTensors()
             inputs, outputs = first.interpreter.get_input_details(), first.interpreter.get_output_details()
             self.inputs, self.outputs = _describe("input", inputs), _describe("output", outputs)
         except Exception as error:

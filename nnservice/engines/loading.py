@@ -4,6 +4,7 @@ import gc
 import importlib
 from contextlib import closing
 from dataclasses import replace
+from types import ModuleType
 
 import numpy as np
 import onnx
@@ -45,8 +46,15 @@ def _open(files: Files, options: Options) -> Session:
         session = _open_onnx(model, options)
         session.reason = "; ".join(filter(None, [session.reason, model.note]))
     else:
-        session = engine.load().open_native(files, options)
+        session = _reader(kind).open_native(files, options)
+        if kind is Format.TFLITE and engine.name != session.engine:
+            session = engine.load().open_tflite(files, options, session)
     return session
+
+
+def _reader(kind: Format) -> ModuleType:
+    """The engine whose own format this is."""
+    return choose(kind, Options()).load()
 
 
 def open_onnx(proto: onnx.ModelProto, options: Options) -> Session:
@@ -77,7 +85,7 @@ def supported_operations(files: Files, options: Options) -> list[Support]:
     """One answer for each operation of the main graph. All are yes only if `open_model` would succeed."""
     options = replace(options, engine="") if options.engine == AUTO else options
     kind = Format.of(files)
-    engine = choose(kind, options)
+    choose(kind, options)
     if kind is Format.NNAPI:
         return nnapi.supported_nnapi(Model.from_files(files), options)
     model = OnnxModel.read(files, options.max_tensor_bytes) if kind is Format.ONNX else None
@@ -89,7 +97,7 @@ def supported_operations(files: Files, options: Options) -> list[Support]:
     if model and refusal:
         answers = blame(model.proto, refusal, lambda proto: open_onnx(proto, options))
     else:
-        names = [node.op_type for node in model.proto.graph.node] if model else engine.load().operations(files)
+        names = [node.op_type for node in model.proto.graph.node] if model else _reader(kind).operations(files)
         blamed = {name for name in names if name in refusal} or set(names if refusal else ())
         answers = [Support(name, name not in blamed, refusal if name in blamed else "") for name in names]
     if refusal and not answers:

@@ -46,6 +46,17 @@ def inferred(proto: ModelProto) -> ModelProto:
         return bare
 
 
+def tensor_types(proto: ModelProto) -> dict[str, onnx.TypeProto.Tensor]:
+    """Those of the main graph's values, as far as they can be worked out."""
+    graph = inferred(proto).graph
+    types = {t.name: onnx.helper.make_tensor_type_proto(t.data_type, t.dims).tensor_type for t in graph.initializer}
+    return types | {value.name: value.type.tensor_type for value in (*graph.input, *graph.value_info, *graph.output)}
+
+
+def element_types(proto: ModelProto) -> dict[str, int]:
+    return {name: tensor.elem_type for name, tensor in tensor_types(proto).items()}
+
+
 def validate(proto: ModelProto) -> None:
     """For the reference engine, which would compute something for many an invalid model."""
     if not _TRUSTED:

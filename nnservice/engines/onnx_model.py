@@ -11,6 +11,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from nnservice.engines.limits import check_size
 from nnservice.engines.onnx_checks import inferred
+from nnservice.engines.onnx_weights import Span, parse_sparing
 from nnservice.errors import InvalidModel, MissingFiles, Unsupported
 from nnservice.memory.sealed import MAIN, Files, SealedFile
 from nnservice.model.signature import TensorSpec
@@ -18,6 +19,9 @@ from nnservice.numerics.elements import ElementType
 
 # Shape inference reads small constants, and only finds them inside the model.
 _INLINE_BYTES = 1 << 16
+WORTH_MAPPING = 4 << 20  # bytes of weights; below this, a copy costs less than arranging to do without
+_OWN_FILE = "model"
+_CAST_OPSET = 13
 _FIRST_IR_WITH_DEFAULTS = 4  # before it, every constant had to be listed as an input
 
 PACKED_BITS = {
@@ -43,10 +47,11 @@ class OnnxModel:
 
     @classmethod
     def read(cls, files: Files, max_tensor_bytes: int) -> "OnnxModel":
+        content = files[MAIN].view()
         try:
-            proto = ModelProto.FromString(files[MAIN].view())  # type: ignore[arg-type]
+            proto, spared = parse_sparing(content, _INLINE_BYTES if len(content) >= WORTH_MAPPING else len(content))
         except DecodeError:
-            proto = ModelProto()
+            proto, spared = ModelProto(), {}
         if not proto.HasField("graph"):
             raise InvalidModel("the model is damaged, or is not ONNX, .tflite, OpenVINO XML or a saved NNAPI graph")
         if not all(isinstance(value.name, str) for value in (*proto.graph.input, *proto.graph.output)):
@@ -55,10 +60,10 @@ class OnnxModel:
             raise InvalidModel("the ONNX graph has no outputs")
         _check_constants(proto, max_tensor_bytes)
         _refuse_paths(proto)
-        data = resolve_external_data(proto, files)
-        note = _unzip_maps(proto.graph)
+        data = _locate_weights(proto, files, content, spared)
+        note, cleared = _unzip_maps(proto), _clear_undefined_types(proto.graph)
         _check_values(inferred(proto), max_tensor_bytes)
-        return cls(proto, data or {}, files[MAIN] if data is None and not note else None, note)
+        return cls(proto, data or {}, files[MAIN] if data is None and not note and not cleared else None, note)
 
     @functools.cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -86,6 +91,11 @@ class OnnxModel:
         return len(computed & {value.name for value in graph.output}) == len(graph.output)
 
     @property
+    def has_own_weights(self) -> bool:
+        """Whether they came inside the model's file, and so lie at any alignment."""
+        return self.data.keys() <= {_OWN_FILE}
+
+    @property
     def weight_bytes(self) -> int:
         return sum(_stored_size(tensor.data_type, tensor.dims) for tensor in self.proto.graph.initializer)
 
@@ -106,7 +116,9 @@ def describe(role: str, value: ValueInfoProto, optional: bool = False) -> Tensor
     try:
         element = ElementType(tensor.elem_type)
     except ValueError:
-        raise InvalidModel(f"{role} {value.name!r} has no known element type (it says {tensor.elem_type})") from None
+        raise InvalidModel(
+            f"{role} {value.name!r} has no known element type (it says {tensor.elem_type}): declare one in the graph"
+        ) from None
     shape = tuple(
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in tensor.shape.dim
     )
@@ -203,6 +215,28 @@ def _entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
+def _locate_weights(
+    proto: ModelProto, files: Files, content: memoryview, spared: dict[int, Span]
+) -> dict[str, memoryview] | None:
+    """Weights that parsing left in the model's file become external data in that file, unless it has some already."""
+    tensors = [(proto.graph.initializer[index], span) for index, span in spared.items()]
+    plain = all(end - start == _stored_size(tensor.data_type, tensor.dims) for tensor, (start, end) in tensors)
+    if not tensors or not plain or any(tensor.data_location == tensor.EXTERNAL for tensor in _tensors(proto)):
+        for tensor, (start, end) in tensors:
+            tensor.raw_data = bytes(content[start:end])
+        return resolve_external_data(proto, files)
+    for tensor, (start, end) in tensors:
+        _point_at(tensor, _OWN_FILE, start, end - start)
+    return {_OWN_FILE: content}
+
+
+def _point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    tensor.data_location = TensorProto.EXTERNAL
+    del tensor.external_data[:]
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
+
+
 def resolve_external_data(proto: ModelProto, files: Files) -> dict[str, memoryview] | None:
     """Copy external tensors into the model, but point large initialisers at names of our own. None if it has none."""
     external = [tensor for tensor in _tensors(proto) if tensor.data_location == TensorProto.EXTERNAL]
@@ -230,25 +264,36 @@ def resolve_external_data(proto: ModelProto, files: Files) -> dict[str, memoryvi
                 f"tensor {tensor.name!r} takes {length} bytes from offset {offset!r} of {entries['location']!r}, "
                 f"which has {len(data[alias])}"
             )
-        del tensor.external_data[:]
         if id(tensor) in top_level and length > _INLINE_BYTES:
-            for key, value in (("location", alias), ("offset", offset), ("length", str(length))):
-                tensor.external_data.add(key=key, value=value)
+            _point_at(tensor, alias, int(offset), length)
         else:
+            del tensor.external_data[:]
             tensor.ClearField("data_location")
             tensor.raw_data = bytes(data[alias][int(offset) :][:length])
     return data
 
 
-def _unzip_maps(graph: GraphProto) -> str:
+def _clear_undefined_types(graph: GraphProto) -> bool:
+    """An output whose element type is UNDEFINED is like one with no type, for which it is inferred."""
+    undefined = [v for v in graph.output if v.type.HasField("tensor_type") and not v.type.tensor_type.elem_type]
+    for value in undefined:
+        value.ClearField("type")
+    return bool(undefined)
+
+
+def _unzip_maps(proto: ModelProto) -> str:
     """scikit-learn's classifiers end in a ZipMap, which only labels the columns of a tensor. Give that tensor."""
+    graph = proto.graph
     outputs = {value.name: value for value in graph.output}
     read = {name for node in graph.node for name in node.input}
     notes = []
     for node in graph.node:
         if node.op_type == "ZipMap" and node.output and node.output[0] in outputs and node.output[0] not in read:
-            node.op_type, node.domain = "Identity", ""
+            node.op_type, node.domain = "Cast", ""  # the maps hold float32, but a float64 pipeline feeds it float64
             del node.attribute[:]
+            node.attribute.append(onnx.helper.make_attribute("to", TensorProto.FLOAT))
             outputs[node.output[0]].type.CopyFrom(onnx.helper.make_tensor_type_proto(TensorProto.FLOAT, None))
             notes.append(f"output {node.output[0]!r} is a tensor with a column for each class, not ZipMap's maps")
+    if notes and not any(entry.domain in ("", "ai.onnx") for entry in proto.opset_import):
+        proto.opset_import.add(domain="", version=_CAST_OPSET)
     return "; ".join(notes)

@@ -1,4 +1,4 @@
-"""The `openvino` engine, for its own IR and for ONNX."""
+"""The `openvino` engine, for its own IR, ONNX and .tflite files."""
 
 import copy
 import functools
@@ -6,6 +6,7 @@ import math
 import os
 import re
 import sys
+import tempfile
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
@@ -313,6 +314,33 @@ def operations(files: Files) -> list[str]:
 def open_native(files: Files, options: Options) -> Session:
     model, weights = _read_ir(files)
     return _compile(model, options, _names(model.inputs, "input"), _names(model.outputs, "output"), weights)
+
+
+def open_tflite(files: Files, options: Options, checked: Session) -> Session:
+    """`checked` is the file on LiteRT, which has verified it and found that it names no other."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="nnservice-") as folder:
+            link = f"{folder}/model.tflite"  # OpenVINO reads the format only from a path with this ending
+            os.symlink(files[MAIN].path, link)
+            model = _core().read_model(link)
+        for ports, specs in ((model.inputs, checked.inputs), (model.outputs, checked.outputs)):
+            if len(ports) != len(specs) or not all(map(_is_port_of, ports, specs)):
+                raise ValueError("it reads other inputs or outputs than LiteRT does")
+    except Exception as error:
+        raise _explain(error, Unsupported, "OpenVINO cannot read the .tflite file") from None
+    session = _compile(model, options, [spec.name for spec in checked.inputs], [spec.name for spec in checked.outputs])
+    session.inputs, session.outputs = checked.inputs, checked.outputs  # with their scales
+    return session
+
+
+def _is_port_of(port: Any, spec: TensorSpec) -> bool:
+    shape = ov.PartialShape([extent if isinstance(extent, int) else -1 for extent in spec.shape or ()])
+    return (
+        spec.name in port.get_names()
+        and _TYPES.get(port.get_element_type().get_type_name()) is spec.type
+        and shape.compatible(port.get_partial_shape())
+        and (port.get_partial_shape().is_static or shape.is_dynamic)
+    )
 
 
 def open_onnx(source: OnnxModel, options: Options) -> Session:

@@ -16,7 +16,8 @@ from onnxruntime.capi import _pybind_state as ort
 from nnservice.engines.compiled import Compiled, pack
 from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, Node, Options, Run, Session, Slot, nowhere
 from nnservice.engines.limits import return_free_memory
-from nnservice.engines.onnx_model import OnnxModel, resolve_external_data
+from nnservice.engines.onnx_model import WORTH_MAPPING, OnnxModel, resolve_external_data
+from nnservice.engines.ort_mends import mended
 from nnservice.engines.ort_run import OrtRun, explain
 from nnservice.engines.saturation import needs_engine_guard, with_unsigned_weights
 from nnservice.engines.shapes import ShapeOracle
@@ -28,8 +29,9 @@ from nnservice.numerics.elements import Array
 
 _CPU = "CPUExecutionProvider"
 _FATAL_ONLY = 4  # every failure is raised, so logging it too is noise
-_WORTH_MAPPING = 4 << 20  # bytes of weights; below this, a second copy costs less than a second load
 _GRAPH, _WEIGHTS = "graph", "data0"
+# One turns 1 / x * y into y / x for integers too. The other drops an Expand from an extent of 1 to 0.
+_UNSOUND = {"DivMulFusion", "ExpandElimination"}
 
 ort.set_default_logger_severity(_FATAL_ONLY)
 
@@ -86,7 +88,7 @@ def _load(source: _Loadable, options: Options, settings: Any) -> Any:
         settings.add_external_initializers_from_files_in_memory(list(source.data), views, list(map(len, views)))
     try:
         session = ort.InferenceSession(settings, source.graph, isinstance(source.graph, str), False)
-        session.initialize_session(list(chosen), list(chosen.values()), set())
+        session.initialize_session(list(chosen), list(chosen.values()), _UNSOUND)
     except Exception as error:
         raise explain(error, InvalidModel, "ONNX Runtime refuses the model") from None
     if session.get_providers()[0] != next(iter(chosen)):
@@ -197,11 +199,11 @@ def _shape(found: list[int | str | None], spec: TensorSpec) -> tuple[int | str, 
 
 def open_onnx(model: OnnxModel, options: Options) -> Session:
     inputs, outputs = model.inputs, model.outputs
-    model = with_unsigned_weights(model)
+    model = with_unsigned_weights(mended(model))
     graph = model.file.path if model.file else model.proto.SerializeToString()
     source = _Loadable(graph, model.data, guarded=needs_engine_guard(model))
     # External data is mapped as it is. Other weights are moved to where sessions and the cache can share them.
-    if not model.data and _on_cpu(options) and model.weight_bytes >= _WORTH_MAPPING:
+    if model.has_own_weights and _on_cpu(options) and (model.data or model.weight_bytes >= WORTH_MAPPING):
         source = _optimize(source, options)
     return OrtSession(source, options, inputs, outputs, model.outputs_are_computed())
 

@@ -14,7 +14,7 @@ from onnxruntime.capi import _pybind_state as ort
 from nnservice.engines import ort as engine
 from nnservice.engines import reference
 from nnservice.engines.interface import Options, Session
-from nnservice.engines.onnx_checks import validate
+from nnservice.engines.onnx_checks import tensor_types, validate
 from nnservice.engines.onnx_model import OnnxModel, all_nodes
 from nnservice.engines.ort_run import in_numpy
 from nnservice.errors import InvalidModel, Unsupported
@@ -25,6 +25,7 @@ _NEWEST_IR = re.compile(r"max supported IR version: (\d+)")
 _NO_KERNEL = re.compile(r"(?:implementation|kernel) for \w+\((\d+)\)")
 # Since this opset, new versions of operators add types and attributes, which the converter checks, and no new meaning.
 _OLDEST_TARGET = 19
+_MASKED_SCORES = 2  # ONNX Runtime gives the lowest finite number for them, not -inf
 
 
 def open_onnx(model: OnnxModel, options: Options) -> Session:
@@ -121,6 +122,7 @@ def _gaps(model: OnnxModel) -> Iterator[str]:
     if any(spec.type is ElementType.STRING for spec in model.inputs) and not all(map(in_numpy, model.outputs)):
         yield "string inputs beside outputs of a type that NumPy lacks"
     vectors = functools.cache(lambda: _vectors(model))
+    types = functools.cache(lambda: tensor_types(model.proto))
     for node in all_nodes(model.proto):
         if node.op_type == "AveragePool" and any(step > 1 for step in _attribute(node, "dilations").ints):
             if _attribute(node, "auto_pad").s.startswith(b"SAME"):
@@ -131,6 +133,22 @@ def _gaps(model: OnnxModel) -> Iterator[str]:
             yield "a MaxUnpool of over three dimensions"
         elif node.op_type == "ConvInteger" and len(node.input) > 3 and node.input[3] in vectors():
             yield "a ConvInteger with a zero point for each channel"
+        elif node.op_type == "Attention" and node.domain in _DEFAULT_DOMAIN:
+            if any(node.output[3:]) and _attribute(node, "qk_matmul_output_mode").i == _MASKED_SCORES:
+                yield "an Attention that gives its masked scores"
+            if any(node.input[3:4]) and _mask_is_short(node, types()):
+                yield "an Attention whose mask is shorter than its keys"
+
+
+def _mask_is_short(node: NodeProto, types: dict[str, onnx.TypeProto.Tensor]) -> bool:
+    """Where the lengths are not known until it runs, ONNX Runtime refuses the execution."""
+
+    def length(position: int, axis: int) -> int:
+        name = node.input[position] if position < len(node.input) else ""
+        dims = types[name].shape.dim if name in types else ()
+        return dims[axis].dim_value if len(dims) >= -axis else 0
+
+    return 0 < length(3, -1) < length(1, -2) + length(4, -2)
 
 
 def _attribute(node: NodeProto, name: str) -> onnx.AttributeProto:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from nnservice.engines.onnx_checks import inferred
+from nnservice.engines.onnx_checks import element_types
 from nnservice.engines.onnx_model import OnnxModel
 
 # The positions of the weights and of their zero point.
@@ -64,11 +64,7 @@ def _exposed(model: OnnxModel) -> Iterator[int]:
     constants = {tensor.name: tensor for tensor in graph.initializer if tensor.name not in inputs}
     dequantized = {node.output[0]: (i, node) for i, node in nodes if node.op_type == "DequantizeLinear" and node.output}
     fusable = any(node.input[0] not in constants for _, node in dequantized.values())
-
-    @functools.cache
-    def types() -> dict[str, int]:
-        typed = inferred(model.proto).graph
-        return {v.name: v.type.tensor_type.elem_type for v in (*typed.input, *typed.value_info, *typed.output)}
+    types = functools.cache(lambda: element_types(model.proto))
 
     def element(name: str) -> int:
         return constants[name].data_type if name in constants else types().get(name, 0)

@@ -18,6 +18,7 @@ from nnservice.v1 import service_pb2
 from nnservice.v1 import worker_pb2 as pb
 from nnservice.worker.monitor import Monitor
 from nnservice.worker.program import Program
+from nnservice.worker.widths import widest
 
 _STACK = 4 << 20
 
@@ -66,7 +67,9 @@ def _confine(memory: int) -> None:
 
 def _options(load: pb.Load) -> engines.Options:
     asked = load.options
-    return engines.Options(asked.engine, asked.device, asked.precision, asked.threads or 1, load.max_tensor_bytes)
+    return engines.Options(
+        asked.engine, asked.device, asked.precision, asked.threads or 1, load.max_tensor_bytes, widest(load)
+    )
 
 
 def _describe(session: Session, options: service_pb2.ModelOptions) -> service_pb2.ModelInfo:

@@ -5,7 +5,7 @@ from nnservice.v1 import service_pb2
 from nnservice.v1 import worker_pb2 as pb
 from nnservice.worker.batching import Batcher
 from nnservice.worker.gate import Gate
-from nnservice.worker.widths import Widths
+from nnservice.worker.widths import Widths, widest
 
 
 class Program:
@@ -17,6 +17,5 @@ class Program:
         # Requests must wait somewhere to be joined, so a batching model runs one batch at a time, on many threads.
         slots = max(1, load.cores // threads) if self.polls and not batches else 1
         self.gate = Gate(slots, threads, load, words, budget)
-        may_widen = not options.threads and options.preference <= service_pb2.PREFERENCE_FAST_SINGLE_ANSWER
-        self.widths = Widths(session, self.gate, load.cores if may_widen else 1)
+        self.widths = Widths(session, self.gate, widest(load))
         self.batcher = Batcher(self.gate, self.widths, options.max_batch) if batches else None

@@ -9,16 +9,24 @@ import threading
 from collections import defaultdict
 
 from nnservice.engines import Session
+from nnservice.engines.interface import WORTH_WIDENING
 from nnservice.errors import Error
+from nnservice.v1 import service_pb2
+from nnservice.v1 import worker_pb2 as pb
 from nnservice.worker.gate import Gate, Turn
 
 _MAX_WIDTH = 16
-_WORTH_WIDENING = 80_000  # ns; waking other threads costs more than they save on a shorter run
-_EVIDENCE = 3  # such runs before the wide session is built, and 20 ms of them
+_EVIDENCE = 3  # runs worth widening before the wide session is built, and 20 ms of them
 _EVIDENCE_TIME = 20_000_000
 _MARGIN = 0.92  # many threads must be clearly faster to be worth their cores
 _TRIAL = 2  # runs; the first finds cold caches
 _LONGEST_INTERVAL = 128
+
+
+def widest(load: pb.Load) -> int:
+    """The threads of the wide session; 1 if there is to be none."""
+    may_widen = not load.options.threads and load.options.preference <= service_pb2.PREFERENCE_FAST_SINGLE_ANSWER
+    return min(load.cores, _MAX_WIDTH) if may_widen else 1
 
 
 class Race:
@@ -47,13 +55,13 @@ class Race:
 
 
 class Widths:
-    def __init__(self, session: Session, gate: Gate, cores: int) -> None:
+    def __init__(self, session: Session, gate: Gate, width: int) -> None:
         self.narrow = session
         self.wide: Session | None = None
-        self._gate, self._width = gate, min(cores, _MAX_WIDTH)
+        self._gate, self._width = gate, width
         self._races = defaultdict[int, Race](Race)
         self._slow_runs = self._slow_time = 0
-        self._undecided = cores > 1
+        self._undecided = width > 1
 
     def choose(self, turn: Turn, size: int) -> Race | None:
         """Take more threads for this turn if that pays. The race, if any, is to be told how long the run took."""
@@ -70,7 +78,7 @@ class Widths:
             race.record(turn.extra_threads > 0, elapsed)
         elif self._undecided:
             # Runs in a row, because even the smallest model is sometimes kept from its core for that long.
-            slow = elapsed > _WORTH_WIDENING
+            slow = elapsed > WORTH_WIDENING
             self._slow_runs, self._slow_time = (self._slow_runs + 1, self._slow_time + elapsed) if slow else (0, 0)
             if self._slow_runs >= _EVIDENCE and self._slow_time >= _EVIDENCE_TIME:
                 self._undecided = False

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from nnservice import errors
-from nnservice.engines import Options, catalogue, open_compiled, open_model
+from nnservice.engines import Options, catalogue, open_compiled
 from nnservice.engines.auto import open_fastest
 from nnservice.memory.sealed import SAMPLES
 from tests.engines.models import files_of, floats, load, parse, tflite_add
@@ -51,6 +51,9 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     with pytest.raises(errors.Unsupported, match=r"pip install '\.\[openvino\]'"):
         load(ADD_TEN, engine="openvino")
     assert load(ADD_TEN).engine == load(ADD_TEN, engine="auto").engine == "reference"
+    monkeypatch.setattr(catalogue, "_present", lambda package: package == "openvino")
+    with pytest.raises(errors.Unsupported, match=r"pip install '\.\[litert\]'"):
+        load(tflite_add())
 
 
 def test_auto_reports_the_times_on_the_samples(client):
@@ -59,26 +62,29 @@ def test_auto_reports_the_times_on_the_samples(client):
         assert model.run([floats(1)])["y"] == 11
 
 
+def slowed(session, seconds):
+    bind = session.bind
+
+    def slow_bind(*arguments):
+        run = bind(*arguments)
+
+        def call():
+            time.sleep(seconds)
+            return run()
+
+        call.cancel = run.cancel
+        return call
+
+    session.bind = slow_bind
+    return session
+
+
 def staged_trial(rival_model, slow):
     """A real trial, in which OpenVINO gets `rival_model` and one engine is made slow."""
 
     def open_with(options):
         session = load(rival_model if options.engine else ADD_TEN, engine=options.engine)
-        bind = session.bind
-
-        def slow_bind(*arguments):
-            run = bind(*arguments)
-
-            def call():
-                time.sleep(0.01)
-                return run()
-
-            call.cancel = run.cancel
-            return call
-
-        if session.engine == slow:
-            session.bind = slow_bind
-        return session
+        return slowed(session, 0.01) if session.engine == slow else session
 
     return open_fastest(files_of(ADD_TEN), Options(engine="auto"), open_with)
 
@@ -91,6 +97,20 @@ def test_auto_keeps_the_faster_engine_also_in_its_export(slow, winner):
     assert restored.run([floats(1)])[0] == 11
 
 
+@pytest.mark.parametrize(("width", "winner"), [(1, "onnxruntime"), (4, "openvino")])
+def test_auto_counts_what_more_threads_would_gain(width, winner):
+    """OpenVINO is made the slower on one thread, and the only one that gains from more."""
+
+    def open_with(options):
+        session = load(ADD_TEN, engine=options.engine)
+        session.with_threads = lambda threads: load(ADD_TEN, engine="openvino") if options.engine else None
+        return slowed(session, 0.03 if options.engine else 0.01)
+
+    session = open_fastest(files_of(ADD_TEN), Options(engine="auto", width=width), open_with)
+    assert session.engine == winner
+    assert ("with 4 threads" in session.reason) == (width == 4)
+
+
 def test_auto_rejects_a_faster_engine_that_disagrees():
     session = staged_trial(parse("(float[N] x) => (float[N] y) { y = Add(x, ten) }", ten=floats(10.01)), "onnxruntime")
     assert session.engine == "onnxruntime"
@@ -98,7 +118,11 @@ def test_auto_rejects_a_faster_engine_that_disagrees():
 
 
 def test_auto_keeps_its_choice_for_an_engine_with_no_compiled_form():
-    session = open_model(files_of(tflite_add()), Options(engine="auto"))
+    def open_with(options):
+        session = load(tflite_add(), engine=options.engine)
+        return slowed(session, 0.01) if options.engine else session
+
+    session = open_fastest(files_of(tflite_add()), Options(engine="auto"), open_with)
     restored = open_compiled(session.export(), Options(engine="auto"))
     assert (restored.engine, restored.reason) == ("litert", session.reason)
     assert restored.run([floats(1, 2)])[0].tolist() == [11, 12]

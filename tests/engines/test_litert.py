@@ -1,12 +1,17 @@
 """.tflite files through the daemon."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as tfl
 from ai_edge_litert.interpreter import Interpreter
 
 from nnservice import errors
-from tests.engines.models import floats, tflite, tflite_add
+from nnservice.engines import Options, open_compiled
+from tests.engines.models import floats, load, tflite, tflite_add
 
 
 def test_real_networks_give_litert_own_results(client, shared):
@@ -120,3 +125,49 @@ def name_a_file(model):
 def test_bad_files_are_refused(client, content, error):
     with pytest.raises(error):
         client.prepare(content)
+
+
+@pytest.mark.parametrize("edit", [name_a_file, lambda model: model.subgraphs[0].inputs.append(99)])
+def test_openvino_is_given_only_files_that_litert_accepts(client, edit):
+    with pytest.raises((errors.Unsupported, errors.InvalidModel), match=r"other files|LiteRT refuses"):
+        client.prepare(tflite_add(edit=edit), engine="openvino")
+
+
+def test_openvino_keeps_the_names_and_order_of_inputs_and_outputs(client):
+    tensors = [(name, [-1], "FLOAT32", None) for name in ("a", "b", "negated", "difference")]
+    operators = [("NEG", [0], [2], None), ("SUB", [0, 1], [3], tfl.SubOptionsT())]
+    content = tflite(tensors, operators, [1, 0], [3, 2])
+    with client.prepare(content) as default, client.prepare(content, engine="openvino") as model:
+        assert (model.engine, model.inputs, model.outputs) == ("openvino", default.inputs, default.outputs)
+        outputs = model.run([floats(1, 2), floats(10, 30)])
+    assert [(name, y.tolist()) for name, y in outputs.items()] == [("difference", [9, 28]), ("negated", [-10, -30])]
+    assert [answer.operation for answer in client.supported_operations(content, engine="openvino")] == ["NEG", "SUB"]
+
+
+def test_openvino_keeps_quantisation_also_in_its_export():
+    def quantise(model):
+        for tensor, scale in zip(model.subgraphs[0].tensors, (0.5, 0.25), strict=True):
+            tensor.quantization = tfl.QuantizationParametersT()
+            tensor.quantization.scale, tensor.quantization.zeroPoint = [scale], [10]
+
+    tensors = [(name, [2], "UINT8", None) for name in "xy"]
+    content = tflite(tensors, [("ADD", [0, 0], [1], tfl.AddOptionsT())], [0], [1], quantise)
+    session = open_compiled(load(content, engine="openvino").export(), Options())
+    assert (session.engine, session.outputs[0].scale, session.outputs[0].zero_point) == ("openvino", 0.25, 10)
+    assert session.run([np.uint8([9, 13])])[0].tolist() == [6, 22]  # twice -0.5 and 1.5
+
+
+@pytest.mark.parametrize("build", [recurrent, remembering])
+def test_auto_keeps_no_state_either(client, build):
+    with client.prepare(build(), engine="auto") as model:
+        assert "openvino" in model.engine_reason
+        assert [model.run([floats([5])])["y"].item() for _ in range(3)] == [5, 5, 5]
+
+
+def test_nothing_is_written_to_the_log():
+    script = (
+        "from tests.engines.models import *; session = load(tflite_add());"
+        "session.with_threads(2).run([floats(1, 2)]); print('still open', file=sys.stderr)"
+    )
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True, cwd=Path(__file__).parents[2])
+    assert ran.stdout + ran.stderr == b"still open\n"

@@ -11,9 +11,7 @@ from tools.export_node_tests import tensor_cases, write
 
 KNOWN_FAILURES = re.compile(
     r"test_(bernoulli|training_dropout(_default)?(_mask)?$"
-    r"|dft|stft|geglu_tanh|sce_small_loss_float32_sum|attention_4d_causal_fp16$"
-    r"|attention_4d_with_past_and_present_qk_matmul_bias_[34]d_mask_causal$|attention_4d_diff_heads_mask4d_padded_kv$"
-    r"|groupedmatmul_(transB_empty_2_0|zero_selections)|reduce_max_empty_set_bool)"
+    r"|dft_inverse(_opset19)?$|geglu_tanh|sce_small_loss_float32_sum|attention_4d_causal_fp16$)"
 )
 
 
