@@ -67,8 +67,8 @@ class Native:
 
     def PrepareModel(self, pieces: Iterator[pb.PrepareRequest], context: Context) -> pb.ModelInfo:
         with self._daemon.admit():
+            lease = self._lease(context)  # now: one that ends during the upload must not pass for none
             first, source = self._receive(pieces, context)
-            lease = self._lease(context)
             model = self._daemon.models.prepare(source, first.options, lease, deadline_of(context))
             if first.cache_token:
                 self._daemon.models.remember(model, self._user(context), first.cache_token)
@@ -184,7 +184,7 @@ class Native:
             source.add_range(name, fd, entry.spec.offset + place.offset, place.length)
 
     def _hand_over(self, info: pb.ModelInfo, lease: Lease | None, priority: int, context: Context) -> pb.ModelInfo:
-        self._daemon.raise_priority(lease, priority)
+        self._daemon.note_priority(lease, info.id, priority)
         if lease and not context.is_active():  # the caller gave up, and will never release it
             self._daemon.release_model(lease, info.id)
         return info

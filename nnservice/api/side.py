@@ -74,7 +74,9 @@ class SideSocket:
             case "open_burst":
                 daemon.admit()
                 asked = request.open_burst
-                return daemon.bursts.open(lease, daemon.models.find(asked.model), asked.priority, asked.previous)
+                model = daemon.models.find(asked.model)
+                daemon.note_priority(lease, model.id, asked.priority)
+                return daemon.bursts.open(lease, model, asked.priority, asked.previous)
         raise InvalidArgument("the request names no call")
 
 

@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike
 
 from nnservice.client.arguments import Conversions, Inputs, Outputs
 from nnservice.client.client import Client
-from nnservice.client.connection import Connection
+from nnservice.client.connection import MAX_AT_ONCE, Connection
 from nnservice.client.execution import Execution, Fence, HasDescriptor, SharedExecution
 from nnservice.client.local import LocalRunner
+from nnservice.client.misuse import FOREIGN, reraise
 from nnservice.client.model import PreparedModel, Result
 from nnservice.client.pools import Buffer, Handle, Pool
 from nnservice.client.subject import Replaced
@@ -120,6 +121,11 @@ class AsyncExecution(_Awaited[Execution]):
             finally:
                 execution._runner.cancelled = False
 
+    async def close(self) -> None:
+        self.sync._runner.cancel()
+        async with self._turn:
+            await super().close()
+
     async def start(self, after: Sequence[HasDescriptor | int] = (), timeout: float | None = None) -> AsyncFence:
         async with self._turn:
             fence = await _in_thread(self._connection, partial(self.sync.start, after, timeout))
@@ -127,6 +133,10 @@ class AsyncExecution(_Awaited[Execution]):
 
 
 class AsyncModel(_Awaited[PreparedModel]):
+    def __init__(self, model: PreparedModel, room: asyncio.Semaphore) -> None:
+        super().__init__(model)
+        self._room = room
+
     async def run(
         self,
         inputs: Inputs,
@@ -137,7 +147,12 @@ class AsyncModel(_Awaited[PreparedModel]):
         loop_timeout: float | None = None,
         measure: bool = False,
     ) -> dict[str, Any]:
-        model, terms = self.sync, terms_of(timeout, loop_timeout, measure)
+        terms = terms_of(timeout, loop_timeout, measure)
+        async with self._room:
+            return await self._run(inputs, outputs, convert, terms)
+
+    async def _run(self, inputs: Inputs, outputs: Outputs, convert: Conversions, terms: Terms) -> dict[str, Any]:
+        model = self.sync
         runner = model._take_runner()
         try:
             if isinstance(runner, LocalRunner):
@@ -145,11 +160,13 @@ class AsyncModel(_Awaited[PreparedModel]):
                 known = runner.known_layout(request.inputs, request.outputs)
                 if known and known.staged_bytes <= _LARGEST_COPY:
                     await _exchange(self._connection, runner, runner.stage(request), terms)
-                    if measure:
+                    if terms.measure:
                         model.timing = Timing.of(known.result)
                     return runner.describer.name_outputs(request, known.result, runner.collect(known))
         except Replaced:
             pass
+        except FOREIGN as error:
+            reraise("AsyncModel.run", error)
         finally:
             model._give_back(runner)
         cancellation = Cancellation()
@@ -160,7 +177,9 @@ class AsyncModel(_Awaited[PreparedModel]):
         return AsyncExecution(await _in_thread(self._connection, partial(self.sync.bind, inputs, **options)))
 
     async def execute(self, inputs: Inputs, outputs: Outputs, **options: Any) -> Result:
-        return await _in_thread(self._connection, partial(self.sync.execute, inputs, outputs, **options), lambda: None)
+        """As `run` does it, since a plain gRPC call cannot be cancelled and then waited for."""
+        shapes = {name: value.shape for name, value in (await self.run(inputs, outputs=outputs, **options)).items()}
+        return Result(shapes, self.sync.timing if options.get("measure") else None)
 
 
 class AsyncBuffer(Buffer):
@@ -180,6 +199,7 @@ class AsyncClient:
         self._connect = partial(Client, *args, **options)
         self._client: Client | None = None
         self._connecting = asyncio.Lock()
+        self._room = asyncio.Semaphore(MAX_AT_ONCE)
 
     async def capabilities(self) -> pb.Capabilities:
         return await self._call(Client.capabilities)
@@ -191,13 +211,13 @@ class AsyncClient:
         return await self._call(Client.supported_operations, *args, **options)
 
     async def prepare(self, *args: Any, **options: Any) -> AsyncModel:
-        return AsyncModel(await self._call(Client.prepare, *args, **options))
+        return AsyncModel(await self._call(Client.prepare, *args, **options), self._room)
 
     async def prepare_from_cache(self, *args: Any, **options: Any) -> AsyncModel:
-        return AsyncModel(await self._call(Client.prepare_from_cache, *args, **options))
+        return AsyncModel(await self._call(Client.prepare_from_cache, *args, **options), self._room)
 
     async def model(self, *args: Any, **options: Any) -> AsyncModel:
-        return AsyncModel(await self._call(Client.model, *args, **options))
+        return AsyncModel(await self._call(Client.model, *args, **options), self._room)
 
     async def create_pool(self, *args: Any, **options: Any) -> Pool:
         return await self._call(Client.create_pool, *args, **options)

@@ -71,6 +71,8 @@ class Describer:
             return Request(values, self._nowhere, known, self._staged_outputs)
 
         conversions = dict(convert or {})
+        if not all(isinstance(conversion, Conversion) for conversion in conversions.values()):
+            raise InvalidArgument("`convert` maps names to Conversions, as in {'x': Conversion(mode='f32tof16')}")
         for name in conversions.keys() - {*self._input_names}:
             index_of(self.signature.outputs, name, "output")
         described = [

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
 from nnservice.client.connection import Connection
 from nnservice.client.credentials import Security
 from nnservice.client.execution import HasDescriptor
+from nnservice.client.misuse import guarded
 from nnservice.client.model import PreparedModel
 from nnservice.client.pools import Buffer, Pool
 from nnservice.client.source import ModelSource, Samples, Snapshot
@@ -18,7 +19,7 @@ from nnservice.client.subject import Subject
 from nnservice.client.terms import deadline_of
 from nnservice.client.upload import upload
 from nnservice.errors import InvalidArgument, NotFound
-from nnservice.memory.pool import ASHMEM, MMAP_FD, create_ashmem
+from nnservice.memory.pool import ASHMEM, MMAP_FD, new_ashmem
 from nnservice.numerics.elements import ByteOrder, Bytes
 from nnservice.v1 import service_pb2 as pb
 
@@ -47,6 +48,7 @@ class Client:
     or after a restart, calls wait up to `wait` seconds for it. `Security` has the options for TLS and tokens.
     """
 
+    @guarded
     def __init__(
         self,
         target: str | os.PathLike[str] | None = None,
@@ -60,7 +62,7 @@ class Client:
         if not self.target:
             raise InvalidArgument(f"give the client a target, or set {TARGET_VARIABLE}")
         self.security = security
-        self._connection = Connection(self.target, shared_memory, wait, security)
+        self._connection = Connection(self.target, shared_memory, float(wait), security)
         self._handles = weakref.WeakSet[PreparedModel]()
         try:
             self._connection.retrying(lambda: None)
@@ -80,6 +82,7 @@ class Client:
         answer: pb.Status = self._connection.request("GetStatus", pb.Empty())
         return answer
 
+    @guarded
     def supported_operations(
         self, source: ModelSource, *, files: Mapping[str, Bytes] | None = None, **options: Unpack[ModelOptions]
     ) -> list[pb.SupportedOperations.Answer]:
@@ -91,6 +94,7 @@ class Client:
             )
         return list(answer.operations)
 
+    @guarded
     def prepare(
         self,
         source: ModelSource,
@@ -116,27 +120,28 @@ class Client:
             snapshot.close()
             raise
 
+    @guarded
     def prepare_from_cache(
         self, cache_token: bytes, *, priority: Priority = "medium", timeout: float | None = None
     ) -> PreparedModel:
         """The model that this user last prepared with this token. `NotFound` means that it must be prepared again."""
         return self._handle(Subject(self._connection, _head(priority, cache_token, {}), deadline_of(timeout)))
 
+    @guarded
     def model(self, name: str, *, priority: Priority = "medium") -> PreparedModel:
         """A model that the daemon serves from --models. The handle follows it to each new version."""
         if not name:
             raise NotFound("a model's name cannot be empty")
         return self._handle(Subject(self._connection, _head(priority, None, {}), None, name=name))
 
+    @guarded
     def create_pool(self, size: int, *, byte_order: ByteOrder = sys.byteorder) -> Pool:
         """An ashmem pool: new, zeroed memory."""
         size = _positive(size, "size")
-        fd = create_ashmem(size)
-        try:
+        with new_ashmem(size) as fd:
             return self._pool(ASHMEM, fd, size, 0, True, byte_order)
-        finally:
-            os.close(fd)
 
+    @guarded
     def map_pool(
         self,
         file: int | HasDescriptor,
@@ -158,9 +163,12 @@ class Client:
         """A buffer in the daemon, for these (model, name) inputs and outputs. `shape` is needed if none fixes it."""
         return self._allocate(Buffer, inputs, outputs, shape)
 
+    @guarded
     def _allocate(
         self, kind: type[B], inputs: Sequence[Role] = (), outputs: Sequence[Role] = (), shape: Sequence[int] = ()
     ) -> B:
+        if not all(isinstance(role, tuple | list) and len(role) == 2 for role in (*inputs, *outputs)):
+            raise InvalidArgument("a buffer's inputs and outputs are lists of (model, name) pairs")
         roles = [(model, name, False) for model, name in inputs] + [(model, name, True) for model, name in outputs]
         if min(shape, default=0) < 0:
             raise InvalidArgument(f"a buffer cannot have shape {list(shape)}")

@@ -25,6 +25,8 @@ from nnservice.v1 import side_pb2
 
 T = TypeVar("T")
 
+MAX_AT_ONCE = 64
+"""Submitted or awaited runs of one client. More wait here, where they cost no channel and no pools."""
 _MAX_BACKGROUND = 256
 _MAX_REPLICAS_TRIED = 128
 _connections = weakref.WeakSet["Connection"]()
@@ -33,15 +35,16 @@ _connections = weakref.WeakSet["Connection"]()
 class Connection:
     def __init__(self, target: str, shared_memory: bool, wait: float, security: Security) -> None:
         self.target, self._wait = target, wait
-        self._path = socket_path(target) if shared_memory else None
-        self.local = self._path is not None
+        self._path = socket_path(target)
+        self.local = shared_memory and self._path is not None
         """Whether pools can be shared with the daemon's workers."""
-        if not socket_path(target) and not target.rpartition(":")[2].isdigit():
+        if not self._path and not target.rpartition(":")[2].isdigit():
             raise InvalidArgument(f"the target {target!r} is neither unix:PATH nor HOST:PORT")
         self.ended = ""
         """Why it can no longer be used."""
         self.stub = Stub(target, security)
         self.background = ThreadPoolExecutor(_MAX_BACKGROUND, "nnservice")
+        self.submissions = ThreadPoolExecutor(MAX_AT_ONCE, "nnservice-run")
         self.abandoned = deque[Callable[[], None]]()
         """How to release what the garbage collector has found; it may not do that itself, inside any lock."""
         self._lock = threading.RLock()
@@ -140,28 +143,28 @@ class Connection:
             if old:
                 old.close()
 
-    def add_pool(self, spec: pb.Pool, fd: int) -> int:
+    def add_pool(self, spec: pb.Pool, fd: int, deadline: float | None = None) -> int:
         """The caller keeps `fd`. The id stays the same across restarts."""
 
         def register() -> int:
             with self._lock:
                 spec.id = self._last_pool = self._last_pool + 1
-                self._side().call(side_pb2.SideRequest(register_pool=spec), [fd])
+                self._side().call(side_pb2.SideRequest(register_pool=spec), [fd], deadline)
                 self._pools[spec.id] = (spec, os.dup(fd))
                 return spec.id
 
-        return self.retrying(register)
+        return self.retrying(register, deadline)
 
-    def drop_pool(self, pool: int) -> None:
+    def drop_pool(self, pool: int, deadline: float | None = None) -> None:
         if not self.ended:
             with self._lock, contextlib.suppress(Error):
                 if known := self._pools.pop(pool, None):
                     os.close(known[1])
-                    self._side().call(side_pb2.SideRequest(release_pool=pool))
+                    self._side().call(side_pb2.SideRequest(release_pool=pool), (), deadline)
 
-    def open_burst(self, request: side_pb2.OpenBurst) -> socket.socket:
+    def open_burst(self, request: side_pb2.OpenBurst, deadline: float | None) -> socket.socket:
         """One attempt."""
-        channel = packets.adopt(self._side().call(side_pb2.SideRequest(open_burst=request))[0])
+        channel = packets.adopt(self._side().call(side_pb2.SideRequest(open_burst=request), (), deadline)[0])
         self._channels.add(channel)
         return channel
 
@@ -175,13 +178,14 @@ class Connection:
                 self._let_go()
             self.stub.channel.close()
             self.background.shutdown(wait=False)
+            self.submissions.shutdown(wait=False)
 
     def disown(self) -> None:
         """In a forked child: close our copies, so that the parent's lease ends when the parent does."""
         self.ended = self.ended or "this handle was inherited through fork(); a child process needs a Client of its own"
         for channel in list(self._channels):
             channel.close()
-        if self.local:
+        if self._path:
             self._let_go()
 
     def _let_go(self) -> None:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import ssl
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -47,6 +48,8 @@ class Credentials:
                 f"the token would travel to {target} unencrypted; set `tls` or `ca`, or allow it with `cleartext_token`"
             )
         self._token_file = Rotating([token_file], _parse_token) if token_file else None
+        if not ca and (system := ssl.get_default_verify_paths().cafile):
+            ca = Path(system)  # or gRPC would trust the list that came with it, and not the machine's
         self.pem = Rotating([cert, key, ca], Pem.parse) if self.tls else None
 
     def metadata(self) -> tuple[tuple[str, str], ...]:

@@ -14,10 +14,11 @@ from numpy.typing import ArrayLike
 from nnservice.client.arguments import Conversions, Place, Request
 from nnservice.client.casting import cast
 from nnservice.client.local import LocalRunner
+from nnservice.client.misuse import guarded
 from nnservice.client.pools import Handle, Region
 from nnservice.client.remote import RemoteRunner
 from nnservice.client.terms import Timing, deadline_of
-from nnservice.errors import Error, InvalidArgument, OutputInsufficientSize, WorkerLost
+from nnservice.errors import Cancelled, Error, InvalidArgument, OutputInsufficientSize, WorkerLost
 from nnservice.memory import fences, packets
 from nnservice.memory.lane import Terms, time_left
 from nnservice.numerics.elements import Array, ElementType
@@ -76,8 +77,9 @@ class Fence:
         if not self._outcome.done():
             self._execution._connection.check()
             deadline = deadline_of(timeout)
-            while not fences.has_ended(self._fd, None if deadline is None else time_left(deadline)):
-                pass
+            patience: float | None = 0
+            while not fences.has_ended(self._fd, patience):
+                patience = time_left(deadline)
             self._execution._conclude(self)
         self._outcome.result()
 
@@ -113,6 +115,7 @@ class Execution(Handle, ABC):
         with self._lock:
             self._run(self._begin(timeout))
 
+    @guarded
     def start(self, after: Sequence[HasDescriptor | int] = (), timeout: float | None = None) -> Fence:
         """Have it run once every descriptor in `after` polls readable, and return at once."""
         self.check()
@@ -242,6 +245,8 @@ class SharedExecution(Execution):
     def _finish(self) -> None:
         """Nothing is repeated here, since the fence has already told its waiters of the failure."""
         if not (reply := self._runner.receive()):
+            if self._runner.cancelled:
+                raise Cancelled("the execution was cancelled")
             raise WorkerLost("the worker died before the fenced execution finished")
         if not self._runner.settle(self._layout, reply):
             raise OutputInsufficientSize("an output outgrew its memory, which has now been enlarged; start it again")
@@ -289,12 +294,18 @@ class CopiedExecution(Execution):
             try:
                 while not fences.wait_for(awaited, timeout=0.05) and not self._runner.cancelled:
                     time_left(terms.deadline)
+                    self._connection.check()
                 self._run(terms)
                 fences.signal(signal)
+                working.set_result(None)
+            except Exception as error:
+                working.set_exception(error)
             finally:
                 packets.close_all(own)
 
-        self._working = self._connection.background.submit(work)
+        # Not an executor's thread, for which the interpreter would wait at exit.
+        self._working = working = Future[None]()
+        threading.Thread(target=work, name="nnservice-fence", daemon=True).start()
 
     def _finish(self) -> None:
         self._working.result()

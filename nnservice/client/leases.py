@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from nnservice.client.stub import Stub
 from nnservice.errors import PermissionDenied, Unavailable
-from nnservice.memory import packets
+from nnservice.memory import fences, packets
+from nnservice.memory.lane import time_left
 from nnservice.memory.wire import SIDE_SUFFIX, unpack_error
 from nnservice.v1 import service_pb2
 from nnservice.v1 import side_pb2 as pb
@@ -39,16 +40,20 @@ class SideLease:
         poller.register(self._socket, select.POLLRDHUP)
         return not poller.poll(0)
 
-    def call(self, request: pb.SideRequest, fds: Sequence[int] = ()) -> list[int]:
+    def call(self, request: pb.SideRequest, fds: Sequence[int] = (), deadline: float | None = None) -> list[int]:
         """The descriptors that came with the reply."""
         with self._lock:
             try:
-                while self._unanswered:  # a KeyboardInterrupt left these behind
-                    packets.close_all(packets.receive_packet(self._socket)[1])
-                    self._unanswered -= 1
                 packets.send(self._socket, request, fds)
                 self._unanswered += 1
-                return self._take_reply()[1]
+                while True:
+                    while not fences.has_ended(self._socket.fileno(), time_left(deadline)):
+                        pass
+                    if self._unanswered == 1:
+                        return self._take_reply()[1]
+                    # A deadline or a KeyboardInterrupt left this one behind.
+                    packets.close_all(packets.receive_packet(self._socket)[1])
+                    self._unanswered -= 1
             except OSError as error:
                 raise Unavailable(error.strerror or str(error)) from None
 

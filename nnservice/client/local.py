@@ -9,7 +9,7 @@ from nnservice.client.subject import Replaced, Subject
 from nnservice.errors import UnknownModel
 from nnservice.memory.lane import Lane, Terms
 from nnservice.memory.layout import Layout
-from nnservice.memory.pool import ASHMEM
+from nnservice.memory.pool import ASHMEM, Mapping, new_ashmem
 from nnservice.memory.wire import pack_order
 from nnservice.numerics.elements import Array, ElementType, decode
 from nnservice.v1 import execution_pb2, side_pb2
@@ -19,12 +19,16 @@ from nnservice.v1 import service_pb2 as pb
 class _Link:
     def __init__(self, subject: Subject, describer: Describer) -> None:
         self._subject, self._describer, self._connection = subject, describer, subject.connection
+        self.deadline: float | None = None
 
-    def add_pool(self, fd: int, size: int) -> int:
-        return self._connection.add_pool(pb.Pool(kind=ASHMEM, size=size, byte_order=pack_order(sys.byteorder)), fd)
+    def add_pool(self, size: int) -> tuple[int, Mapping]:
+        spec = pb.Pool(kind=ASHMEM, size=size, byte_order=pack_order(sys.byteorder))
+        with new_ashmem(size) as fd:
+            mapping = Mapping(fd, size, order=sys.byteorder)
+            return self._connection.add_pool(spec, fd, self.deadline), mapping
 
     def drop_pool(self, pool: int) -> None:
-        self._connection.drop_pool(pool)
+        self._connection.drop_pool(pool, self.deadline)
 
     def open_burst(self, previous: int, deadline: float | None) -> socket.socket:
         subject = self._subject
@@ -36,7 +40,7 @@ class _Link:
                     raise Replaced
                 request = side_pb2.OpenBurst(model=info.id, priority=subject.head.priority, previous=previous)
                 try:
-                    return self._connection.open_burst(request)
+                    return self._connection.open_burst(request, deadline)
                 except UnknownModel:
                     subject.renew(info, deadline)
 
@@ -46,12 +50,17 @@ class _Link:
 class LocalRunner(Lane):
     def __init__(self, subject: Subject, describer: Describer) -> None:
         polls = subject.info.options.preference != pb.PREFERENCE_LOW_POWER
-        super().__init__(_Link(subject, describer), sys.byteorder, polls)
+        self._route = _Link(subject, describer)
+        super().__init__(self._route, polls)
         self.describer = describer
 
     def run(self, request: Request, terms: Terms) -> tuple[execution_pb2.Result, list[Array | None]]:
-        layout = self.stage(request)
-        self.execute(layout, terms)
+        self._route.deadline = terms.deadline
+        try:
+            layout = self.stage(request)
+            self.execute(layout, terms)
+        finally:
+            self._route.deadline = None
         return layout.result, [] if terms.bind_only else self.collect(layout)
 
     def stage(self, request: Request) -> Layout:

@@ -12,6 +12,7 @@ from nnservice.client import remote
 from nnservice.client.arguments import Conversions, Inputs, Outputs, Request
 from nnservice.client.execution import CopiedExecution, Execution, SharedExecution
 from nnservice.client.local import LocalRunner
+from nnservice.client.misuse import FOREIGN, guarded, reraise
 from nnservice.client.pools import Handle
 from nnservice.client.remote import RemoteRunner
 from nnservice.client.subject import Replaced, Subject
@@ -23,6 +24,8 @@ from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import ElementType, Shape
 
 Runner = LocalRunner | RemoteRunner
+
+_MAX_IDLE = 16  # each keeps a channel, two pools and a worker's thread
 
 
 class Result(NamedTuple):
@@ -94,6 +97,7 @@ class PreparedModel(Handle):
         """
         return self._run(inputs, outputs, convert, terms_of(timeout, loop_timeout, measure))
 
+    @guarded
     def submit(
         self,
         inputs: Inputs,
@@ -119,9 +123,10 @@ class PreparedModel(Handle):
             except Exception as error:
                 submission.set_exception(error)
 
-        self._connection.background.submit(work)
+        self._connection.submissions.submit(work)
         return submission
 
+    @guarded
     def bind(
         self,
         inputs: Inputs,
@@ -148,6 +153,7 @@ class PreparedModel(Handle):
                 if not isinstance(error, Replaced):
                     raise
 
+    @guarded
     def execute(
         self,
         inputs: Inputs,
@@ -205,6 +211,8 @@ class PreparedModel(Handle):
                 return runner.describer.name_outputs(request, result, staged)
             except Replaced:
                 continue
+            except FOREIGN as error:
+                reraise("PreparedModel.run", error)
             finally:
                 if cancellation:
                     cancellation.aim(None)
@@ -221,6 +229,9 @@ class PreparedModel(Handle):
         return runner
 
     def _give_back(self, runner: Runner) -> None:
+        if len(self._idle) >= _MAX_IDLE:
+            runner.close()
+            return
         self._idle.append(runner)
         if self.closed or self._connection.ended:
             _close_runners(self._idle)

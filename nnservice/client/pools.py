@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from nnservice.client.casting import cast
 from nnservice.client.connection import Connection
+from nnservice.client.misuse import guarded
 from nnservice.errors import InvalidArgument, LeaseLost
 from nnservice.memory.pool import Mapping
 from nnservice.memory.sealed import CHUNK
@@ -56,16 +57,18 @@ class Pool(Handle):
         self.id = id_ = connection.add_pool(spec, fd) if connection.local else 0
         super().__init__(connection, lambda: connection.drop_pool(id_))
 
+    @guarded
     def tensor(self, offset: int, shape: Sequence[int], dtype: DTypeLike) -> "Region":
         """An input, or an output whose size is known."""
         element, extents = ElementType.of(dtype), tuple(map(operator.index, shape))
         if element is ElementType.STRING or min(extents, default=0) < 0:
             raise InvalidArgument(f"{element}{list(extents)} has no fixed size in a pool")
-        return Region(self, offset, element.nbytes(extents), element, extents)
+        return Region(self, operator.index(offset), element.nbytes(extents), element, extents)
 
+    @guarded
     def region(self, offset: int, length: int) -> "Region":
         """Room for an output of any shape, or the bytes of an input whose type and shape the model fixes."""
-        return Region(self, offset, length)
+        return Region(self, operator.index(offset), operator.index(length))
 
 
 @dataclass(frozen=True)

@@ -116,8 +116,11 @@ class RemoteRunner:
             if subject.snapshot is None:
                 subject.renew(info, terms.deadline)
                 continue
-            stream.send(pb.StreamRequest(prepare=piece) for piece in pieces(subject.head, subject.snapshot.files, {}))
-            if (reply := stream.receive()).HasField("result"):
+            with subject.kept():
+                model = pieces(subject.head, subject.snapshot.files, {})
+                stream.send(pb.StreamRequest(prepare=piece) for piece in model)
+                reply = stream.receive()
+            if reply.HasField("result"):
                 raise unpack_error(reply.result.error)
             subject.adopt(reply.model)
         raise error

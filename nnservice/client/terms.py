@@ -1,5 +1,6 @@
 """What a caller may ask of one execution besides its arguments, and the times that come back."""
 
+from numbers import Real
 from time import monotonic
 from typing import NamedTuple
 
@@ -22,14 +23,14 @@ class Timing(NamedTuple):
 
 
 def deadline_of(timeout: float | None) -> float | None:
-    if timeout is not None and timeout != timeout:
-        raise InvalidArgument("the timeout is not a number")
+    if timeout is not None and (not isinstance(timeout, Real) or timeout != timeout):
+        raise InvalidArgument(f"the timeout is {timeout!r}, but must be a number of seconds")
     return None if timeout is None else monotonic() + timeout
 
 
 def terms_of(timeout: float | None, loop_timeout: float | None, measure: bool) -> Terms:
     if timeout is None and loop_timeout is None and not measure:
         return NO_TERMS
-    if loop_timeout is not None and not loop_timeout > 0:
-        raise InvalidArgument(f"the loop timeout is {loop_timeout}, but must be above 0")
+    if loop_timeout is not None and not (isinstance(loop_timeout, Real) and loop_timeout > 0):
+        raise InvalidArgument(f"the loop timeout is {loop_timeout!r}, but must be a number above 0")
     return Terms(deadline_of(timeout), loop_timeout, measure)

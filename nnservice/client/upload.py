@@ -15,10 +15,12 @@ _WORTH_A_POOL = 1 << 16
 
 def upload(connection: Connection, method: str, head: pb.PrepareRequest, files: Files, deadline: float | None) -> Any:
     with contextlib.ExitStack() as stack:
-        pools = {}
+        pools: dict[str, int] = {}
         for name, file in files.items():
             if connection.local and file.size >= _WORTH_A_POOL:
-                pools[name] = connection.add_pool(pb.Pool(kind=ASHMEM, size=file.size, read_only=True), file.fd)
+                pools[name] = connection.add_pool(
+                    pb.Pool(kind=ASHMEM, size=file.size, read_only=True), file.fd, deadline
+                )
                 stack.callback(connection.drop_pool, pools[name])
         return connection.retrying(lambda: connection.call(method, pieces(head, files, pools), deadline), deadline)
 

@@ -7,7 +7,7 @@ from nnservice.daemon.leases import Lease
 from nnservice.daemon.models import ModelTable
 from nnservice.daemon.pools import PoolEntry, PoolTable
 from nnservice.errors import InvalidArgument
-from nnservice.memory.pool import ASHMEM, BUFFER_HEADER, create_ashmem
+from nnservice.memory.pool import BUFFER_HEADER
 from nnservice.memory.sealed import read_range
 from nnservice.model.signature import index_of
 from nnservice.numerics.elements import ElementType
@@ -38,24 +38,15 @@ def allocate(pools: PoolTable, models: ModelTable, lease: Lease, request: pb.All
         if not spec.admits(shape):
             raise InvalidArgument(f"the buffer has shape {list(shape)}, but {spec.name!r} is {spec}")
 
-    size = BUFFER_HEADER + first.type.nbytes(shape)
-    charge = pools.charge_own(size, lease)
-    try:
-        fd = create_ashmem(size)
-    except BaseException:
-        charge.refund()
-        raise
-    try:
-        info = pb.BufferInfo(type=first.pack().type, shape=shape)
-        spec_of_pool = pb.Pool(kind=ASHMEM, size=size, byte_order=pb.BYTE_ORDER_LITTLE)
-        info.id = pools.add_own(lease, PoolEntry(fd, spec_of_pool, charge, info, tuple(request.roles)))
-        return info
-    finally:
-        os.close(fd)
+    with pools.allocate(lease, BUFFER_HEADER + first.type.nbytes(shape), staging=False) as entry:
+        entry.buffer = pb.BufferInfo(id=entry.spec.id, type=first.pack().type, shape=shape)
+        entry.roles = tuple(request.roles)
+        return entry.buffer
 
 
 def copy_in(pools: PoolTable, lease: Lease, buffer: int, chunks: Iterable[bytes]) -> None:
     with pools.borrow(lease, buffer) as (entry, fd):
+        entry.await_writer()
         size, at = _size(entry), 0
         os.pwrite(fd, b"\0", 0)
         for chunk in chunks:
@@ -71,6 +62,7 @@ def copy_in(pools: PoolTable, lease: Lease, buffer: int, chunks: Iterable[bytes]
 
 def copy_out(pools: PoolTable, lease: Lease, buffer: int) -> Iterator[bytes]:
     with pools.borrow(lease, buffer) as (entry, fd):
+        entry.await_writer()
         size = _size(entry)
         if os.pread(fd, 1, 0) != b"\1":
             raise InvalidArgument("the buffer has not been written, or its last write failed")

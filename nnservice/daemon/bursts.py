@@ -80,7 +80,7 @@ class Bursts:
                 del self._verdicts[next(iter(self._verdicts))]
 
     def renice(self, lease: Lease) -> None:
-        """The lease has prepared a more urgent model, so its others step down."""
+        """The lease's most urgent model has come or gone, so its others step down or up."""
         for burst in self._of(lease):
             if not burst.relayed and burst.nice != (nice := lease.nice(burst.priority)):
                 burst.nice = nice

@@ -71,13 +71,15 @@ class Daemon:
             raise Unavailable("the daemon is shutting down")
         return self.requests
 
-    def raise_priority(self, lease: Lease | None, priority: int) -> None:
-        if lease and priority > lease.top_priority:
-            lease.top_priority = priority
-            self.bursts.renice(lease)
+    def note_priority(self, lease: Lease | None, id_: str, priority: int) -> None:
+        if lease and priority == pb.PRIORITY_HIGH:
+            lease.urgent.add(id_)
+            self._rank(lease)
 
     def release_model(self, lease: Lease, id_: str) -> None:
-        self.models.release(lease, id_)
+        if not self.models.release(lease, id_):
+            lease.urgent.discard(id_)
+            self._rank(lease)
         self.relay.expire()
 
     def close_lease(self, lease: Lease) -> None:
@@ -130,6 +132,12 @@ class Daemon:
 
     def burst_closed(self, burst: int) -> None:
         self.bursts.closed(burst)
+
+    def _rank(self, lease: Lease) -> None:
+        top = pb.PRIORITY_HIGH if lease.urgent else pb.PRIORITY_MEDIUM
+        if top != lease.top_priority:
+            lease.top_priority = top
+            self.bursts.renice(lease)
 
     def _note_death(self, worker: Worker, death: Death) -> None:
         self.models.note_death(worker, death)

@@ -32,6 +32,8 @@ class Lease:
         self.closed = threading.Event()
         self.last_pool = 0
         self.top_priority: int = pb.PRIORITY_MEDIUM
+        self.urgent: set[str] = set()
+        """The ids of the models that it uses at high priority."""
         self.pools = Quota(settings.max_client_pools, "pools and buffers of one client", "max-client-pools")
         self.bursts = Quota(settings.max_client_bursts, "bursts of one client", "max-client-bursts")
         self.models = Quota(settings.max_client_models, "models of one client", "max-client-models")

@@ -36,7 +36,7 @@ class ModelTable:
         self._settings, self._supervisor, self._memory = settings, supervisor, memory
         self._lock = threading.Lock()
         self._models: dict[str, Prepared] = {}
-        self._preparing = Lease(settings)  # holds each model while it loads
+        self._preparing = Lease(settings)  # holds, while it loads, each model that comes without a lease
         self.names: dict[str, Prepared] = {}
         """The models that --models serves. Their owner holds them."""
         self.expected: set[str] = set()
@@ -99,20 +99,21 @@ class ModelTable:
                 worker = model.launch(deadline, worker_pb2.Load.PURPOSE_SUPPORTED_OPERATIONS)
                 return pb.SupportedOperations.FromString(wait_for(worker.loaded, deadline))
 
-    def release(self, lease: Lease, id_: str, everything: bool = False) -> None:
+    def release(self, lease: Lease, id_: str, everything: bool = False) -> int:
+        """Drop one of the lease's holds, and return how many it has left."""
         with self._lock:
             model = self._models.get(id_)
             if model is None or lease not in model.holds:
-                return
+                return 0
             model.holds[lease] -= model.holds[lease] if everything else 1
             if not model.holds[lease]:
                 del model.holds[lease]
-                if lease is not self._preparing:
-                    lease.models.give_back()
+                lease.models.give_back()
             if model.holds or model.unheld_since:
-                return
+                return model.holds[lease]
             del self._models[id_]
         model.close()
+        return 0
 
     def release_all(self, lease: Lease) -> None:
         with self._lock:
@@ -150,34 +151,37 @@ class ModelTable:
         )
 
     def _admit(self, new: Prepared, lease: Lease | None, deadline: float | None, from_cache: bool = False) -> Prepared:
+        """The lease holds it from the start, so that a client that dies takes its half-loaded model with it."""
         self.make_room(0)
-        with self._lock:
-            if new.id not in self._models and len(self._models) >= self._settings.max_models:
-                new.close()
-                raise ResourceExhausted(f"{len(self._models)} models are already prepared (--max-models)")
-            model = self._models.setdefault(new.id, new)
-            model.holds[self._preparing] += 1
+        holder, model = lease or self._preparing, None
         try:
+            model = self._hold(new, holder)
+        finally:
             if model is not new:
                 new.close()
+        try:
             if not model.loaded:
                 with model.exclusively(deadline):
                     if not model.loaded:
                         self._load(model, deadline, from_cache)
-            self._hold(model, lease)
-            return model
-        finally:
-            self.release(self._preparing, model.id)
+        except BaseException:
+            self.release(holder, model.id)
+            raise
+        if lease is None:
+            model.unheld_since = monotonic()
+            self.release(holder, model.id)
+        return model
 
-    def _hold(self, model: Prepared, lease: Lease | None) -> None:
+    def _hold(self, new: Prepared, lease: Lease) -> Prepared:
         with self._lock:
-            if lease is None:
-                model.unheld_since = monotonic()
-                return
             lease.check_open()
+            model = self._models.get(new.id, new)
+            if model is new and len(self._models) >= self._settings.max_models:
+                raise ResourceExhausted(f"{len(self._models)} models are already prepared (--max-models)")
             if lease not in model.holds:
                 lease.models.take()
             model.holds[lease] += 1
+            return self._models.setdefault(model.id, model)
 
     def _load(self, model: Prepared, deadline: float | None, from_cache: bool) -> None:
         if from_cache or not self.cache:
@@ -203,7 +207,7 @@ class ModelTable:
         spare = model.swap_source(cached)
         try:
             model.worker(deadline)
-        except MissedDeadline:
+        except (MissedDeadline, ResourceExhausted, NotFound, Unavailable):  # no fault of the entry's
             raise
         except Error as error:
             log.warning("rebuilding the cache entry of model %s: %r", model.id[:12], str(error))

@@ -16,7 +16,7 @@ from nnservice.daemon.process import Worker
 from nnservice.daemon.quota import Charge, Quota
 from nnservice.daemon.settings import Settings
 from nnservice.errors import InvalidArgument, NotFound, PermissionDenied, ResourceExhausted
-from nnservice.memory.pool import ASHMEM, MMAP_FD
+from nnservice.memory.pool import ASHMEM, MMAP_FD, new_ashmem
 from nnservice.memory.sealed import seals
 from nnservice.memory.wire import unpack_order
 from nnservice.v1 import service_pb2 as pb
@@ -35,7 +35,13 @@ class PoolEntry:
     buffer: pb.BufferInfo | None = None
     roles: tuple[pb.AllocateRequest.Role, ...] = ()
     staging: bool = False
+    writing: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+    """Held while a relayed execution can write a buffer. Its gRPC call may end first, and its client go on."""
     workers: set[Worker] = dataclasses.field(default_factory=set)
+
+    def await_writer(self) -> None:
+        with self.writing:
+            pass
 
     def attachment(self, key: worker_pb2.PoolKey, model: str) -> worker_pb2.Attachment:
         attachment = worker_pb2.Attachment(key=key, pool=self.spec)
@@ -72,17 +78,20 @@ class PoolTable:
         with open_beneath(self._settings.pool_root, path, os.O_RDONLY if spec.read_only else os.O_RDWR) as fd:
             return self.register(lease, spec, fd)
 
-    def charge_own(self, size: int, owner: Lease | None = None) -> Charge:
-        """Account for memory of the daemon's own, before it is allocated."""
-        owners = [(owner.pools, 1), (owner.memory, size)] if owner else []
-        return Charge(*owners, (self._count, 1), (self._memory, size))
-
-    def add_own(self, lease: Lease, entry: PoolEntry) -> int:
-        """Keep a copy of the entry's descriptor, and take over its charge."""
-        entry.spec.id = _OWN_IDS + secrets.randbits(63)
-        with self._lock:
-            self._insert(lease, entry)
-        return entry.spec.id
+    @contextmanager
+    def allocate(self, lease: Lease, size: int, staging: bool) -> Iterator[PoolEntry]:
+        """Memory of the daemon's own, counted before it is allocated. The block completes the entry."""
+        owners = [] if staging else [(lease.pools, 1), (lease.memory, size)]
+        charge = Charge(*owners, (self._count, 1), (self._memory, size))
+        spec = pb.Pool(id=_OWN_IDS + secrets.randbits(63), kind=ASHMEM, size=size, byte_order=pb.BYTE_ORDER_LITTLE)
+        try:
+            with new_ashmem(size) as fd:
+                yield (entry := PoolEntry(fd, spec, charge, staging=staging))
+                with self._lock:
+                    self._insert(lease, entry)
+        except BaseException:
+            charge.refund()
+            raise
 
     def find(self, lease: Lease, pool: int) -> PoolEntry:
         entry = self._pools.get(lease.key, {}).get(pool)

@@ -51,7 +51,7 @@ class Prepared:
 
     def ready_worker(self) -> Worker | None:
         worker = self.current
-        return worker if worker and worker.usable and worker.loaded.done() else None
+        return worker if self.loaded and worker and worker.usable and worker.loaded.done() else None
 
     def worker(self, deadline: float | None) -> Worker:
         """Its worker, started if there is none."""

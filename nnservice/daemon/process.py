@@ -33,6 +33,7 @@ class Death(NamedTuple):
         return self.cause in ("crash", "hang")
 
 
+_PROMPT_EXIT = 1.0
 CAUSES = ("stop", "crash", "hang", "overrun", "pool")
 
 
@@ -64,7 +65,12 @@ class Worker:
 
     @property
     def busy(self) -> bool:
-        return bool(not self.loaded.done() or self.words[page.RUNNING] or self.words[page.QUEUED])
+        return bool(not self.loaded.done() or self.words[[page.RUNNING, page.QUEUED, page.FENCED]].any())
+
+    @property
+    def leaving(self) -> bool:
+        """Whether its seat is about to be free. One that is slow to drain does not count."""
+        return not self.usable and monotonic() - (self.stopping_since or monotonic()) < _PROMPT_EXIT
 
     @property
     def age(self) -> float:
@@ -171,7 +177,7 @@ class Worker:
         else:
             how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
             death = Death("crash", f"crashed with {how}", {})
-        if (alone := int(self.words[page.ALONE])) and death.cause != "stop":
+        if (alone := int(self.words[page.ALONE])) and death.cause not in ("stop", "overrun"):
             death.verdicts.setdefault(
                 alone, WorkerLost(f"while it ran this execution alone, the worker {death.reason}")
             )

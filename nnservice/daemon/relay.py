@@ -4,7 +4,7 @@ import socket
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from time import monotonic
 
 import numpy as np
@@ -18,12 +18,13 @@ from nnservice.errors import InvalidArgument, ResourceExhausted
 from nnservice.memory.cancellation import Cancellation
 from nnservice.memory.lane import NO_TERMS, Lane, Terms
 from nnservice.memory.layout import Arguments, Layout
-from nnservice.memory.pool import ASHMEM
+from nnservice.memory.pool import Mapping
 from nnservice.memory.wire import OMITTED, STAGED
 from nnservice.numerics.elements import Bytes
 from nnservice.v1 import service_pb2 as pb
 
 _IDLE_SECONDS = 10.0
+_SMALL_LANE = 16 << 20
 
 
 class _Route:
@@ -32,9 +33,9 @@ class _Route:
     def __init__(self, pools: PoolTable, bursts: Bursts, lease: Lease, model: Prepared, nice: int) -> None:
         self._pools, self._bursts, self.lease, self.model, self._nice = pools, bursts, lease, model, nice
 
-    def add_pool(self, fd: int, size: int) -> int:
-        spec = pb.Pool(kind=ASHMEM, size=size, byte_order=pb.BYTE_ORDER_LITTLE)
-        return self._pools.add_own(self.lease, PoolEntry(fd, spec, self._pools.charge_own(size), staging=True))
+    def add_pool(self, size: int) -> tuple[int, Mapping]:
+        with self._pools.allocate(self.lease, size, staging=True) as entry:
+            return entry.spec.id, Mapping(entry.fd, size, order="little")
 
     def drop_pool(self, pool: int) -> None:
         self._pools.release(self.lease, pool)
@@ -69,11 +70,10 @@ class Relay:
         each staged input. A lease is needed only if an argument names a pool. The lengths of staged outputs do not
         matter. An output in a pool that proved too small is marked in the result.
         """
-        named = [argument.pool for argument in (*inputs, *outputs) if argument.pool > OMITTED]
-        for pool in named:
-            self._pools.find(lease or self._nobody, pool)
-        key = (lease if lease and named else self._nobody, model, nice)
-        lane = self._take(key)
+        owner = lease or self._nobody
+        named = [self._pools.find(owner, argument.pool) for argument in (*inputs, *outputs) if argument.pool > OMITTED]
+        key = (owner if named else self._nobody, model, nice)
+        lane, used = self._take(key), 0
         try:
             layout = lane.known_layout(inputs, outputs) or self._lay_out(lane, model, inputs, outputs)
             for memory, chunks in zip(layout.inputs, data, strict=True):
@@ -82,7 +82,8 @@ class Relay:
             try:
                 if cancellation:
                     cancellation.aim(lane)
-                lane.execute(layout, terms)
+                with _turn_at_buffers(named, outputs) if named else nullcontext():
+                    lane.execute(layout, terms)
             except BaseException:
                 lane.wipe_outputs()
                 raise
@@ -96,7 +97,11 @@ class Relay:
                 for memory in layout.outputs:
                     if memory:
                         np.frombuffer(memory, np.uint8).fill(0)
+                if lane.capacity > _SMALL_LANE:
+                    used = sum(len(memory or b"") for memory in (*layout.inputs, *layout.outputs))
         finally:
+            if lane.capacity > _SMALL_LANE + 8 * used:  # small requests must not keep a large one's memory
+                lane.close()
             with self._lock:
                 self._idle[key].append((monotonic(), lane))
             if model.closed or key[0].closed.is_set():
@@ -120,7 +125,7 @@ class Relay:
             if lanes := self._idle.get(key):
                 return lanes.pop()[1]
         polls = key[1].options.preference != pb.PREFERENCE_LOW_POWER
-        return Lane(_Route(self._pools, self._bursts, *key), "little", polls)
+        return Lane(_Route(self._pools, self._bursts, *key), polls)
 
     def _lay_out(self, lane: Lane, model: Prepared, inputs: Arguments, outputs: Arguments) -> Layout:
         if (size := sum(argument.length for argument in inputs if argument.pool == STAGED)) > self._max_inline:
@@ -128,6 +133,17 @@ class Relay:
                 f"{size} bytes of inputs are past the limit of {self._max_inline} (--max-inline-size)"
             )
         return lane.layout(inputs, outputs, model.signature.output_sizes(inputs, outputs))
+
+
+def _turn_at_buffers(named: list[PoolEntry], outputs: Arguments) -> ExitStack:
+    """Wait for whoever still writes the buffers that are named, and hold those that will be written."""
+    written, held = {output.pool for output in outputs}, ExitStack()
+    for id_, entry in sorted({entry.spec.id: entry for entry in named if entry.buffer}.items()):
+        if id_ in written:
+            held.enter_context(entry.writing)
+        else:
+            entry.await_writer()
+    return held
 
 
 def _fill(memory: memoryview, chunks: Iterable[Bytes]) -> None:

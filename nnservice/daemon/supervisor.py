@@ -112,10 +112,10 @@ class Supervisor:
 
     def _choose_victim(self) -> Worker | None:
         workers = self.workers()
-        if sum(not worker.usable for worker in workers) >= self._wanting:
+        if sum(worker.leaving for worker in workers) >= self._wanting:
             return None
         settled = [worker for worker in workers if worker.usable and worker.age > _TENURE]
-        return max(settled, key=lambda worker: (worker.idle_for, worker.age), default=None)
+        return max(settled, key=lambda worker: (worker.idle_for, -worker.words[page.FENCED], worker.age), default=None)
 
     def _vacate(self, seat: int) -> None:
         with self._changed:

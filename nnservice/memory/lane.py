@@ -1,7 +1,6 @@
 """The caller's end of a burst channel, with pools to stage tensors in. Clients and the daemon both execute by it."""
 
 import contextlib
-import os
 import socket
 from collections.abc import Sequence
 from time import monotonic
@@ -10,10 +9,10 @@ from typing import NamedTuple, Protocol
 from nnservice.errors import Cancelled, MissedDeadline, WorkerLost
 from nnservice.memory import packets
 from nnservice.memory.layout import Arguments, Layout, Placed
-from nnservice.memory.pool import ALIGNMENT, Mapping, create_ashmem
+from nnservice.memory.pool import ALIGNMENT, Mapping
 from nnservice.memory.receiver import Receiver
 from nnservice.memory.wire import STAGED, unpack_error
-from nnservice.numerics.elements import ByteOrder, ElementType, view
+from nnservice.numerics.elements import ElementType, view
 from nnservice.v1 import execution_pb2 as pb
 
 _MAX_LAYOUTS = 256
@@ -25,8 +24,8 @@ _NOTHING = memoryview(bytearray())
 class Link(Protocol):
     """How a lane reaches the daemon's tables."""
 
-    def add_pool(self, fd: int, size: int) -> int:
-        """Register an ashmem pool, leaving `fd` to the caller, and return its id."""
+    def add_pool(self, size: int) -> tuple[int, Mapping]:
+        """Allocate and register an ashmem pool, and return its id."""
 
     def drop_pool(self, pool: int) -> None: ...
 
@@ -69,8 +68,8 @@ def time_left(deadline: float | None) -> float | None:
 class _Staging:
     """A pool that is replaced by a larger one when a request outgrows it."""
 
-    def __init__(self, link: Link, order: ByteOrder) -> None:
-        self._link, self._order = link, order
+    def __init__(self, link: Link) -> None:
+        self._link = link
         self.id = 0
         self.memory = _NOTHING
 
@@ -91,12 +90,8 @@ class _Staging:
 
     def _replace(self, size: int) -> None:
         self.close()
-        fd = create_ashmem(size)
-        try:
-            memory = Mapping(fd, size, order=self._order).memory
-            self.id, self.memory = self._link.add_pool(fd, size), memory
-        finally:
-            os.close(fd)
+        pool, mapping = self._link.add_pool(size)
+        self.id, self.memory = pool, mapping.memory
 
     def close(self) -> None:
         pool, self.id, self.memory = self.id, 0, _NOTHING
@@ -107,16 +102,21 @@ class _Staging:
 class Lane:
     """One execution at a time. It survives its worker: a channel that closes is replaced and the request repeated."""
 
-    def __init__(self, link: Link, order: ByteOrder, polls: bool = True) -> None:
+    def __init__(self, link: Link, polls: bool = True) -> None:
         self._link, self._polls = link, polls
-        self._inputs, self._outputs = _Staging(link, order), _Staging(link, order)
+        self._inputs, self._outputs = _Staging(link), _Staging(link)
         self._layouts: dict[tuple[Arguments, Arguments], Layout] = {}
         self._layout_pools = (0, 0)
         self._room: dict[int, int] = {}  # for outputs that have outgrown what their callers expected
         self._burst = 0
+        self._pending = False  # a reply is owed
         self.channel: socket.socket | None = None
         self.receiver: Receiver
         self.cancelled = False
+
+    @property
+    def capacity(self) -> int:
+        return len(self._inputs.memory) + len(self._outputs.memory)
 
     def known_layout(self, inputs: Arguments, outputs: Arguments) -> Layout | None:
         return self._layouts.get((inputs, outputs))
@@ -145,8 +145,13 @@ class Lane:
         alone = False
         for _ in range(_MAX_ATTEMPTS):
             if reply is None:
-                self.send(layout, terms, alone)
-                reply = self.receive()
+                try:
+                    if not self.try_send(layout, terms, alone):
+                        self.send(layout, terms, alone)
+                    reply = self.receive()
+                except BaseException:  # KeyboardInterrupt, for one
+                    self.abort()
+                    raise
             if not reply:
                 alone = True
             elif reply == layout.reply or self.settle(layout, reply):
@@ -159,10 +164,12 @@ class Lane:
         while not self.try_send(layout, terms, alone, fences):
             if not (attempts := attempts - 1):
                 raise WorkerLost(f"{_MAX_ATTEMPTS} workers in a row ended before they took the request")
-            self._open(terms.deadline)
+            self._open(self._burst if alone else 0, terms.deadline)  # a verdict is for the execution that earned it
 
     def try_send(self, layout: Layout, terms: Terms, alone: bool = False, fences: Sequence[int] = ()) -> bool:
         """Send if the channel is open. This never waits."""
+        if self._pending:  # an exception came between a request and its reply, which must not pass for this one's
+            self.abort()
         channel, message = self.channel, layout.message
         if self.cancelled:
             raise Cancelled("the execution was cancelled")
@@ -172,6 +179,7 @@ class Lane:
             control = terms.control()
             control.alone, control.fenced = alone, bool(fences)
             message += pb.Execution(control=control).SerializeToString()  # protobuf merges what is joined
+        self._pending = True
         try:
             channel.send(message)
             if fences:
@@ -179,18 +187,12 @@ class Lane:
         except ConnectionError:
             self.disconnect()
             return False
-        except BaseException:
-            self.abort()
-            raise
         return True
 
     def receive(self) -> bytes:
         """The reply, or nothing if the worker died first."""
-        try:
-            reply = self.receiver.receive()
-        except BaseException:
-            self.abort()
-            raise
+        reply = self.receiver.receive()
+        self._pending = False
         if not reply:
             self.disconnect()
         return reply
@@ -219,7 +221,9 @@ class Lane:
                 channel.shutdown(socket.SHUT_WR)
 
     def abort(self) -> None:
-        """Give up on the current execution, and return once the worker can no longer write its outputs."""
+        """Give up on any execution under way, and return once the worker can no longer write its outputs."""
+        if not self._pending:
+            return
         try:
             with contextlib.suppress(OSError):
                 if self.channel:
@@ -228,21 +232,22 @@ class Lane:
                         pass
         finally:
             self.disconnect()
-            self._burst = 0
 
     def disconnect(self) -> None:
-        channel, self.channel = self.channel, None
+        channel, self.channel, self._pending = self.channel, None, False
         if channel:
             channel.close()
 
     def close(self) -> None:
+        """Give up the channel and the pools. A later request would get new ones."""
         self.disconnect()
         self._layouts.clear()
+        self._room.clear()
         self._inputs.close()
         self._outputs.close()
 
-    def _open(self, deadline: float | None) -> None:
-        channel = self._link.open_burst(self._burst, deadline)
+    def _open(self, previous: int, deadline: float | None) -> None:
+        channel = self._link.open_burst(previous, deadline)
         try:
             self.channel, self.receiver = channel, Receiver(channel, self._polls)
             if self.cancelled:
@@ -268,7 +273,11 @@ class Lane:
             output._replace(length=max(output.length, self._room.get(index, 0))) if output.pool == STAGED else output
             for index, output in enumerate(outputs)
         )
-        return self._outputs.place(roomy)
+        try:
+            return self._outputs.place(roomy)
+        except BaseException:
+            self._room.clear()  # or every later request would ask for as much
+            raise
 
     def _forget_stale_layouts(self) -> None:
         pools = (self._inputs.id, self._outputs.id)

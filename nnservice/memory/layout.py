@@ -35,13 +35,15 @@ class Layout:
         self.accept(b"", pb.Result())
 
     def accept(self, reply: bytes, result: pb.Result) -> None:
-        self.reply, self.result, self.insufficient = reply, result, result.HasField("error")
+        self.reply = b""  # set last, since whoever finds it there trusts the rest
+        self.result, self.insufficient = result, result.HasField("error")
         self.outputs = [
             None if memory is None else memory[: output.length]
             for memory, output in zip(self._capacities, result.outputs, strict=False)
         ]
         """The bytes that the last execution wrote, for each staged output."""
         self.__dict__.pop("output_arrays", None)
+        self.reply = reply
 
     def is_staged(self, output: int) -> bool:
         return self.wanted[output].pool == STAGED

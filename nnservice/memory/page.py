@@ -11,6 +11,7 @@ RUNNING = 1
 QUEUED = 2
 LAST_USED = 3
 ALONE = 4  # the burst that is running with no other, or 0
+FENCED = 5  # executions that wait for fences
 
 # Two blocks of counters: for clients' own bursts, then for those that relay gRPC calls.
 COUNTERS = 8

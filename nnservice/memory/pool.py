@@ -1,5 +1,6 @@
 """Mapped pools: the memory that a client and a worker share."""
 
+import contextlib
 import errno
 import fcntl
 import mmap
@@ -7,7 +8,7 @@ import os
 import stat
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from nnservice.errors import Error, InvalidArgument, ResourceExhausted
@@ -25,6 +26,15 @@ BUFFER_HEADER = ALIGNMENT
 def storage_error(doing: str, error: OSError) -> Error:
     exhausted = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EFBIG)
     return (ResourceExhausted if exhausted else InvalidArgument)(f"cannot {doing}: {error.strerror}")
+
+
+@contextlib.contextmanager
+def new_ashmem(size: int) -> Iterator[int]:
+    fd = create_ashmem(size)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
 
 
 def create_ashmem(size: int) -> int:

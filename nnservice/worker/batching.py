@@ -6,6 +6,7 @@ from time import monotonic_ns
 
 import numpy as np
 
+from nnservice.engines.interface import nowhere
 from nnservice.errors import Error
 from nnservice.numerics.elements import Array
 from nnservice.worker.binding import Binding
@@ -31,7 +32,7 @@ class Batcher:
         start = monotonic_ns()
         try:
             bindings = [binding, *(turn.joinable for turn in followers if turn.joinable)]
-            own, *others = self._run_joined(leader, bindings)
+            own, *others = self._run_joined([leader, *followers], bindings)
             for turn, reply in zip(followers, others, strict=True):
                 turn.reply = reply
         except (Error, MemoryError):
@@ -61,12 +62,12 @@ class Batcher:
         expected = min(self._callers - 1, room // leader.rows)
         return self._gate.take(fits, expected, max(0, self._wait_until - monotonic_ns()) / 1e9)
 
-    def _run_joined(self, leader: Turn, bindings: Sequence[Binding]) -> list[bytes]:
+    def _run_joined(self, turns: Sequence[Turn], bindings: Sequence[Binding]) -> list[bytes]:
         for binding in bindings:
             binding.load()
         columns = zip(*(binding.inputs for binding in bindings), strict=True)
         inputs = [None if column[0] is None else np.concatenate(column) for column in columns]
-        results = self._run(leader, inputs, sum(binding.size for binding in bindings))
+        results = self._run(turns, inputs, sum(binding.size for binding in bindings))
         ends = list(itertools.accumulate(binding.rows for binding in bindings))
         if any(result.shape[:1] != (ends[-1],) for result in results):
             raise Error("an output does not have a row for each row of the inputs")
@@ -75,9 +76,15 @@ class Batcher:
             for binding, end in zip(bindings, ends, strict=True)
         ]
 
-    def _run(self, leader: Turn, inputs: Sequence[Array | None], size: int) -> Sequence[Array]:
-        widths, start = self._widths, monotonic_ns()
+    def _run(self, turns: Sequence[Turn], inputs: Sequence[Array | None], size: int) -> Sequence[Array]:
+        widths, leader, start = self._widths, turns[0], monotonic_ns()
         race = widths.choose(leader, size) if widths.wide else None
-        results = (widths.wide if widths.wide and leader.extra_threads else widths.narrow).run(inputs)
+        session = widths.wide if widths.wide and leader.extra_threads else widths.narrow
+        run = session.bind(inputs, [nowhere] * len(session.outputs))
+        for turn in turns:  # any of them may cancel it; the others then run by themselves
+            turn.running = run
+            if turn.interruption:
+                raise turn.interruption
+        results = run()
         widths.record(leader, race, monotonic_ns() - start)
         return results

@@ -9,7 +9,6 @@ from time import monotonic_ns
 
 from google.protobuf.message import DecodeError
 
-from nnservice.engines import Run
 from nnservice.errors import Cancelled, Error, InvalidArgument, MissedDeadline
 from nnservice.memory import fences, packets, page
 from nnservice.memory.receiver import Receiver
@@ -45,10 +44,9 @@ class Burst:
         self._turn = Turn(terms.id, terms.nice)
         self._lock = threading.Lock()  # between the burst's thread and the monitor
         self._bindings: dict[bytes, Binding] = {}
-        self._running: Run | None = None
         self._times = (0, 0, 0)  # of the last execution: admitted, engine started, engine stopped
         self._fence_interrupt = -1
-        self._abandoned = False
+        self._abandoned = self._closing = False
         self._thread = 0
         self.started = self.deadline = 0
 
@@ -71,7 +69,7 @@ class Burst:
             self._turn.interruption, self.deadline = reason, 0
             self._words[self._due] = monotonic_ns()
             self._program.gate.withdraw(self._turn)
-            if run := self._running:
+            if run := self._turn.running:
                 run.cancel()
             if self._fence_interrupt >= 0:
                 os.eventfd_write(self._fence_interrupt, 1)
@@ -79,6 +77,21 @@ class Burst:
     def abandon(self) -> None:
         self._abandoned = True
         self.interrupt(Cancelled("the execution was cancelled"), self.started)
+
+    def close_when_idle(self) -> bool:
+        """Answer what has been sent, and take no more: the peer's next send fails, and it opens another channel.
+
+        True if the channel was shut now. One that is in use is left until the reply, so that it can be cancelled.
+        """
+        with self._lock:
+            self._closing = True
+            if not self.started:
+                self.channel.shutdown(socket.SHUT_RD)
+            return not self.started
+
+    @property
+    def nice(self) -> int:
+        return self._turn.nice
 
     def renice(self, nice: int) -> None:
         self._turn.nice = nice
@@ -115,6 +128,8 @@ class Burst:
         finally:
             with self._lock:
                 self.started = self.deadline = words[self._due] = 0
+                if self._closing:
+                    self.channel.shutdown(socket.SHUT_RD)
                 if turn.interruption:
                     turn.interruption = None
                     self._bindings = {}  # a cancelled run is never used again
@@ -191,9 +206,7 @@ class Burst:
                     return reply
                 binding.load()
                 race = widths.choose(turn, binding.size) if widths.wide else None
-                self._running = run = (
-                    binding.wide(widths.wide) if widths.wide and turn.extra_threads else binding.narrow
-                )
+                turn.running = run = binding.wide(widths.wide) if widths.wide and turn.extra_threads else binding.narrow
                 if turn.interruption:
                     raise turn.interruption
                 began = monotonic_ns()
@@ -207,7 +220,7 @@ class Burst:
             finally:
                 program.gate.leave(turn)
         finally:
-            self._running = turn.joinable = None
+            turn.running = turn.joinable = None
 
     def _take_reply(self, binding: Binding) -> bytes:
         """The turn got no slot of its own: it was interrupted, or another's batch took it and may have failed."""
@@ -219,10 +232,12 @@ class Burst:
 
     def _wait_for(self, awaited: list[int]) -> None:
         self._fence_interrupt = interrupt = os.eventfd(0)
+        self._words[page.FENCED] += 1
         try:
             if not self._turn.interruption:
                 fences.wait_for(awaited, interrupt)
         finally:
+            self._words[page.FENCED] -= 1
             with self._lock:
                 self._fence_interrupt = -1
             os.close(interrupt)

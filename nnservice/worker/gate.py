@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from time import monotonic_ns
 
+from nnservice.engines import Run
 from nnservice.errors import Error, ResourceExhausted
 from nnservice.memory import page
 from nnservice.v1 import worker_pb2 as pb
@@ -21,6 +22,7 @@ class Turn:
         self.alone = False
         self.joinable: Binding | None = None  # set while another's batch may take this execution in
         self.interruption: Error | None = None
+        self.running: Run | None = None  # its own, or its batch's
         self.reply: bytes | None = None  # from such a batch
         self.admitted = False
         self.order = 0

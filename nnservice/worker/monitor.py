@@ -57,7 +57,10 @@ class Monitor:
             case "open_burst":
                 self._open(command.open_burst, packets.adopt(fds[0]))
             case "renice" if burst := self._bursts.get(command.renice.id):
-                burst.renice(command.renice.nice)
+                if command.renice.nice < burst.nice:  # a thread cannot rise again, but its successor starts afresh
+                    self._stop_reading(burst)
+                else:
+                    burst.renice(command.renice.nice)
             case "close_burst" if burst := self._bursts.get(command.close_burst):
                 burst.abandon()
                 self._stop_reading(burst)
@@ -80,6 +83,9 @@ class Monitor:
                     self._stop_reading(burst)
 
     def _open(self, terms: pb.Burst, channel: socket.socket) -> None:
+        if self._draining:  # it crossed our drain command; its holder will ask again
+            self._turn_away(terms, channel)
+            return
         try:
             slot = self._free_slots.pop()
             burst = Burst(terms, channel, slot, self._program, self._pools, self._watch)
@@ -94,8 +100,11 @@ class Monitor:
             if terms.id in self._bursts:
                 self._close(self._bursts[terms.id])
             else:
-                channel.close()
-                packets.send(self._control, pb.Report(burst_closed=terms.id))
+                self._turn_away(terms, channel)
+
+    def _turn_away(self, terms: pb.Burst, channel: socket.socket) -> None:
+        channel.close()
+        packets.send(self._control, pb.Report(burst_closed=terms.id))
 
     def _serve(self, burst: Burst) -> None:
         try:
@@ -117,10 +126,8 @@ class Monitor:
         return self._watched.pop(fd)
 
     def _stop_reading(self, burst: Burst) -> None:
-        """What has been sent is still answered; the peer's next send fails, and it opens another channel."""
-        if burst.channel.fileno() in self._watched:
-            self._unwatch(burst.channel.fileno())
-        burst.channel.shutdown(socket.SHUT_RD)
+        if burst.close_when_idle() and burst.channel.fileno() in self._watched:
+            self._unwatch(burst.channel.fileno())  # or we would take our own shutdown for a cancellation
 
     def _watch(self, deadline: int) -> None:
         if deadline < self._next_look:

@@ -76,7 +76,7 @@ class Widths:
     def record(self, turn: Turn, race: Race | None, elapsed: int) -> None:
         if race:
             race.record(turn.extra_threads > 0, elapsed)
-        elif self._undecided:
+        elif self._undecided and not turn.nice:  # the engine's threads would inherit its niceness
             # Runs in a row, because even the smallest model is sometimes kept from its core for that long.
             slow = elapsed > WORTH_WIDENING
             self._slow_runs, self._slow_time = (self._slow_runs + 1, self._slow_time + elapsed) if slow else (0, 0)

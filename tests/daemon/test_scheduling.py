@@ -104,6 +104,8 @@ def test_priority_lowers_a_clients_less_urgent_models(daemon, client):
     high = client.prepare(graphs.add(103), priority="high")
     high.run([f32(0)])
     eventually(lambda: (niceness(low), niceness(medium), niceness(high)) == (min(16, room), min(8, room), 0))
+    high.close()
+    eventually(lambda: medium.run([f32(0)]) and niceness(medium) == 0)
 
 
 @pytest.mark.parametrize(("preference", "at_once"), [("sustained_speed", 2), ("low_power", 1)])
