@@ -86,11 +86,14 @@ class Call:
 
     def _emit_pointwise(self, g: Graph, arguments: dict[str, Any], y: Value) -> Value:
         tensors = {slot.param.name: arguments[slot.param.name] for slot in self.inputs if not slot.param.static}
-        leader = next((x for x in tensors.values() if x.permutation and x.shape == y.shape), None)
+        largest = max(x.size for x in tensors.values())
+        leader = next((x for x in tensors.values() if x.permutation and (x.rank, x.size) == (y.rank, largest)), None)
         if leader is None:
             return self._emit(g, arguments, [y])[0]
         if "axis" in arguments:
             arguments["axis"] = leader.named_axis(arguments["axis"])
+        if "axes" in arguments:
+            arguments["axes"] = sorted(map(leader.named_axis, arguments["axes"]))
         for name, x in tensors.items():
             arguments[name] = g.reshaped(x, (1,) * (y.rank - x.rank) + x.shape).transposed(leader.lying)
         return self._emit(g, arguments, [y.transposed(leader.lying)])[0].transposed(leader.permutation)

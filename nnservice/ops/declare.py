@@ -144,7 +144,7 @@ class Declaration:
     stored: bool = False
     """Every tensor reaches the lowering, and leaves it, as it is held."""
     pointwise: bool = False
-    """It works element by element or along its `axis`, so it is lowered in whatever layout its inputs have."""
+    """It works element by element or along its `axis` or `axes`, so it is lowered in its inputs' own layout."""
     folds: bool = False
     """Given constants, the lowering computes its result and emits nothing. Then no engine has to compile anew for each
     value of a setting that is not constant, such as a slice's start in a loop."""

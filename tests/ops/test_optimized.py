@@ -131,3 +131,29 @@ def test_a_resize_after_a_transpose_that_looks_like_a_change_of_layout(client):
     with client.prepare(b.build(y=b.op(Op.RESIZE_BILINEAR, b.op(Op.ABS, x), 3, 3, True, True, False))) as model:
         y = model.run([values])["y"]
     assert y[0, 1].tolist() == [[2, 4, 6], [2.5, 4.5, 6.5], [3, 5, 7]]
+
+
+AFTER_A_TRANSPOSE = [
+    (Op.ADD, [np.arange(3.0), NONE], lambda x: x + np.arange(3)),
+    (Op.SOFTMAX, [1.0, 1], lambda x: np.exp(x) / np.exp(x).sum(1, keepdims=True)),
+    (Op.REDUCE_MAX, [[0, 3], True], lambda x: x.max((0, 3), keepdims=True)),
+    (Op.MEAN, [[1, 2], 1], lambda x: x.mean((1, 2), keepdims=True)),
+    (Op.TILE, [[1, 2, 3, 1]], lambda x: np.tile(x, (1, 2, 3, 1))),
+    (Op.PAD, [[[0, 0], [1, 0], [0, 2], [0, 0]]], lambda x: np.pad(x, [[0, 0], [1, 0], [0, 2], [0, 0]])),
+    (Op.SLICE, [[0, 1, 0, 2], [-1, 2, 1, 1]], lambda x: x[:, 1:3, :1, 2:]),
+    (Op.CONCATENATION, [np.ones((2, 1, 5, 3)), 1], lambda x: np.concatenate([x, np.ones((2, 1, 5, 3))], 1)),
+]
+
+
+@pytest.mark.parametrize(
+    ("op", "settings", "meaning"), AFTER_A_TRANSPOSE, ids=[str(row[0]) for row in AFTER_A_TRANSPOSE]
+)
+def test_a_transposition_is_carried_past_an_operation_to_cancel_another(client, optimized, op, settings, meaning):
+    b, x = Builder(), np.random.default_rng(0).random((2, 3, 4, 5), np.float32)
+    y = b.op(op, b.op(Op.TRANSPOSE, b.input("x", x.shape), [0, 2, 3, 1]), *settings)
+    model = b.build(y=b.op(Op.TRANSPOSE, y, [0, 3, 1, 2]))
+
+    assert "Transpose" not in kinds(optimized(model))
+    with client.prepare(model) as prepared:
+        expected = meaning(x.transpose(0, 2, 3, 1)).transpose(0, 3, 1, 2)
+        np.testing.assert_allclose(prepared.run([x])["y"], expected, atol=1e-5)

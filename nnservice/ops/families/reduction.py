@@ -23,6 +23,7 @@ def _reduction(types: Types, flag: T = T.BOOL, stored: bool = False) -> dict[str
         "outputs": [tensor("y", quantization=KEPT)],
         "derive": {"axes": lambda x, axes: sorted({resolve_axis(axis, x.rank, "axes") for axis in axes})},
         "shape": reduced_shape,
+        "pointwise": True,
     }
 
 
@@ -60,11 +61,14 @@ _logical(Op.REDUCE_ANY, "ReduceMax", False)
     **_reduction(FLOAT | QUANT8, T.INT32, stored=True) | {"outputs": [tensor("y", quantization=KEPT, stored=True)]},
 )
 def mean(g: Graph, x: Value, axes: list[int], y: Value) -> Term:
-    if not (x.size and (x.type.is_quantized or x.permutation) and x.rank == 4 and axes == [1, 2]):
+    spatial = axes == [2, 3] or (axes == [1, 2] and (x.type.is_quantized or x.permutation))
+    if not (x.size and x.rank == 4 and spatial):
         return g.store(_reduce(g, "ReduceMean", g.real(x), axes, y, 0), y)
     # The end of many networks. As a pooling, it has an integer kernel, and takes the layout that convolutions leave.
-    pooled = g.store(g.op("GlobalAveragePool", g.real(x.transposed((0, 3, 1, 2)))), y)
-    return g.reshape(g.value(pooled, y, (x.shape[0], x.shape[3], 1, 1)).transposed((0, 2, 3, 1)), y.shape)
+    there, back = ((0, 3, 1, 2), (0, 2, 3, 1)) if axes == [1, 2] else (range(4), range(4))
+    planes = x.transposed(there)
+    pooled = g.store(g.op("GlobalAveragePool", g.real(planes)), y)
+    return g.reshape(g.value(pooled, y, (*planes.shape[:2], 1, 1)).transposed(back), y.shape)
 
 
 def search_shape(x: Value, axis: int) -> Shape:

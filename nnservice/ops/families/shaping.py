@@ -141,8 +141,10 @@ def tile_shape(x: Value, multiples: list[int]) -> Shape:
 
 
 @operation(Op.TILE, **movement(FLOAT | QUANT8 | INT, X, numbers("multiples", least=0), shape=tile_shape))
-def tile(g: Graph, x: Value, multiples: list[int]) -> Term:
-    return g.op("Tile", x, multiples) if x.data is None else np.tile(x.data, multiples)
+def tile(g: Graph, x: Value, multiples: list[int], y: Value) -> Term:
+    if x.data is not None:
+        return np.tile(x.data, multiples)
+    return x.renamed(g.op("Tile", x.name, [multiples[axis] for axis in x.lying]), dict(enumerate(y.shape)))
 
 
 def fill_type(kind: OperandType) -> OperandType:
