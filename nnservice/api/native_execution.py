@@ -13,7 +13,7 @@ from nnservice.memory.lane import NO_TERMS, Terms
 from nnservice.memory.layout import Layout
 from nnservice.memory.sealed import CHUNK
 from nnservice.memory.wire import OMITTED, STAGED, Argument, Rounding, unpack_type
-from nnservice.model.signature import TensorSpec, index_of
+from nnservice.model.signature import TensorSpec, positions_of
 from nnservice.v1 import execution_pb2 as pb
 from nnservice.v1 import service_pb2
 
@@ -129,10 +129,7 @@ def _positions(specs: Sequence[TensorSpec], given: Sequence[pb.Argument], role: 
         if len(given) != len(specs):
             raise InvalidArgument(f"the request has {len(given)} {role}s, but the model has {len(specs)}")
         return list(range(len(specs)))
-    positions = [index_of(specs, argument.name, role) for argument in given[: len(specs) + 1]]
-    if len(set(positions)) != len(given):
-        raise InvalidArgument(f"the request names an {role} twice")
-    return positions
+    return positions_of(specs, given, role)
 
 
 def _input(

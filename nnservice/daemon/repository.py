@@ -17,7 +17,8 @@ from nnservice.memory.wire import pack_error, unpack_error
 log = logging.getLogger(__name__)
 
 _OBJECTION = "a model of --models has never loaded"
-_REST_PER_SCAN = 500  # times a scan's CPU time, so that a large folder is polled less often and not at more cost
+_REST_PER_SCAN = 2000  # times a scan's CPU time, so that a large folder is polled less often, not at more cost
+_ALERT_SECONDS = 10.0  # but not for this long after a change
 _FIRST_RETRY = 1.0
 _LONGEST_RETRY = 300.0
 
@@ -65,6 +66,7 @@ class Repository:
         self._loaders = ThreadPoolExecutor(max(2, min(daemon.settings.cores, 8)), "repository")
         self._entries: dict[str, _Entry] = {}
         self._awaited: set[str] = set()
+        self._changed_at = monotonic()
         self.served: dict[str, Served] = {}
         if self._root:
             self._start()
@@ -147,8 +149,8 @@ class Repository:
 
     def _watch(self) -> None:
         """By polling, since inotify hears nothing from NFS and FUSE, and a link's target may lie anywhere."""
-        cost, complaint = 0.0, ""
-        while not self._daemon.closing.wait(max(self._daemon.settings.models_poll, _REST_PER_SCAN * cost)):
+        rest, complaint = 0.0, ""
+        while not self._daemon.closing.wait(max(self._daemon.settings.models_poll, rest)):
             began = thread_time()
             try:
                 found, complaint = self._scan(), ""
@@ -158,7 +160,7 @@ class Repository:
                 continue
             for name in found.keys() | self._entries.copy().keys():
                 self._consider(self._entry(name, ()), found.get(name, ()))
-            cost = thread_time() - began
+            rest = _REST_PER_SCAN * (thread_time() - began) * (monotonic() > self._changed_at + _ALERT_SECONDS)
 
     def _consider(self, entry: _Entry, versions: tuple[Version, ...]) -> None:
         """Act on a change only once it has held still from one poll to the next, which a copy in progress does not."""
@@ -167,7 +169,9 @@ class Repository:
         try:
             entry.versions = versions
             before, entry.seen = entry.seen, entry.look()
-            if entry.seen == before and (entry.seen != entry.handled or monotonic() > entry.retry_at):
+            if entry.seen != before:
+                self._changed_at = monotonic()
+            elif entry.seen != entry.handled or monotonic() > entry.retry_at:
                 entry.handled = entry.seen
                 entry.job = self._loaders.submit(self._update, entry)
         finally:

@@ -53,7 +53,7 @@ class Settings:
     vsock: str = setting("", str, "serve virtual machines on this vsock address; CID -1 is any", "CID:PORT")
     metrics: str = setting("", str, "serve /metrics, /livez and /readyz over HTTP", "HOST:PORT")
     models: Path | None = setting(None, Path, "serve the models in this folder by name", "DIR")
-    models_poll: float = setting(1.0, seconds, "look for changes in --models this often; 0 for never")
+    models_poll: float = setting(2.0, seconds, "look for changes in --models this often; 0 for never")
     cache: Path | None = setting(None, Path, "keep compiled models in this folder", "DIR")
     pool_root: Path | None = setting(None, Path, "let clients register the files beneath this folder as pools", "DIR")
     insecure: bool = setting(False, bool, "allow --vsock, and --listen beyond loopback without authentication")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nnservice.errors import InvalidArgument
 from nnservice.memory.wire import Argument
@@ -100,3 +100,11 @@ def index_of(specs: Sequence[TensorSpec], name: object, role: str) -> int:
             return index
     known = ", ".join(repr(spec.name) for spec in specs) or "none"
     raise InvalidArgument(f"the model has no {role} {name!r}; its {role}s are {known}")
+
+
+def positions_of(specs: Sequence[TensorSpec], named: Sequence[Any], role: str) -> list[int]:
+    """Where each of a request's tensors belongs, by its `name`."""
+    positions = [index_of(specs, tensor.name, role) for tensor in named[: len(specs) + 1]]
+    if len(set(positions)) != len(named):
+        raise InvalidArgument(f"the request names an {role} twice")
+    return positions

@@ -11,7 +11,7 @@ from nnservice.daemon.repository import Served
 from nnservice.errors import InvalidArgument
 from nnservice.memory.layout import Layout
 from nnservice.memory.wire import OMITTED, Argument
-from nnservice.model.signature import TensorSpec, index_of
+from nnservice.model.signature import TensorSpec, positions_of
 from nnservice.numerics.elements import Bytes
 from nnservice.v1 import service_pb2
 
@@ -40,7 +40,7 @@ class Plan:
         priority = _PRIORITIES.get(parameters.get("priority", 0), service_pb2.PRIORITY_LOW)
         self.nice = regions.lease.nice(priority)
 
-        order = _positions(specs.inputs, request.inputs, "input")
+        order = positions_of(specs.inputs, request.inputs, "input")
         inline = [index for index, tensor in zip(order, request.inputs, strict=True) if REGION not in tensor.parameters]
         if len(inline) != len(lengths):
             raise InvalidArgument(
@@ -55,7 +55,7 @@ class Plan:
         )
 
         every = [pb.ModelInferRequest.InferRequestedOutputTensor(name=spec.name) for spec in specs.outputs]
-        self._order = _positions(specs.outputs, request.outputs or every, "output")
+        self._order = positions_of(specs.outputs, request.outputs or every, "output")
         asked = dict(zip(self._order, request.outputs or every, strict=True))
         self.outputs = tuple(self._output(spec, asked.get(index)) for index, spec in enumerate(specs.outputs))
         self._datatypes = [datatype(specs.outputs[index]) for index in self._order]
@@ -118,10 +118,3 @@ class Plan:
             )
         self.regions.append(region)
         return staged._replace(length=size, pool=region.pool, offset=offset)
-
-
-def _positions(specs: Sequence[TensorSpec], tensors: Sequence[Any], role: str) -> list[int]:
-    positions = [index_of(specs, tensor.name, role) for tensor in tensors[: len(specs) + 1]]
-    if len(set(positions)) != len(tensors):
-        raise InvalidArgument(f"the request names an {role} twice")
-    return positions
