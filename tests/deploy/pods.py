@@ -58,11 +58,11 @@ class Pod(contextlib.ExitStack):
     def start(self, name, command=None, in_group=True):
         spec = self.containers[name]
         box = ["bwrap", "--unshare-pid", "--as-pid-1", "--unshare-ipc", "--dev", "/dev", "--proc", "/proc"]
-        for path in _IMAGE:
-            box += ["--dir", Path(path).parent, "--ro-bind-try", path, path]
         for mount in spec["volumeMounts"]:
             how, path = "--ro-bind" if mount.get("readOnly") else "--bind", Path(mount["mountPath"])
             box += ["--dir", path.parent, how, self.volumes[mount["name"]], path]
+        for path in _IMAGE:  # after the volumes, since a checkout may lie beneath /tmp
+            box += ["--dir", Path(path).parent, "--ro-bind-try", path, path]
         box += ["--remount-ro", "/", "--remount-ro", "/dev", "--chdir", "/"]
         uid, gid = (spec["securityContext"][key] for key in ("runAsUser", "runAsGroup"))
         groups = f"--groups={self.group}" if in_group and self.group else "--clear-groups"

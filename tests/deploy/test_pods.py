@@ -95,7 +95,7 @@ def test_a_replica_serves_with_its_secrets(tmp_path):
 
 def test_the_kserve_runtime_serves_what_storage_put_in_its_folder(tmp_path):
     spec = manifest("kserve/serving-runtime.yaml")["spec"]
-    spec["containers"][0]["volumeMounts"] = [{"name": "models", "mountPath": "/mnt/models", "readOnly": True}]
+    spec["containers"][0]["volumeMounts"] += [{"name": "models", "mountPath": "/mnt/models", "readOnly": True}]
     with Pod(spec) as pod:
         pod.add_volume("models")
         pod.fill("models", "add.onnx", graphs.add(1).SerializeToString())

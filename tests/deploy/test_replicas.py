@@ -7,6 +7,7 @@ import signal
 import socket
 import struct
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -59,15 +60,19 @@ def load(model, k):
         for n in itertools.count():
             x = np.full(size, n, np.float32)
             assert np.array_equal(model.run([x], timeout=timeout)["y"], x + k)
-            if stop.wait(0.005):
+            if stop.wait(0.02):
                 return
 
     with ThreadPoolExecutor(3) as threads:
         callers = [threads.submit(call, *kind) for kind in ((4, None), (4, 100), (1 << 17, None))]
 
         def served_by(replica):
+            def enough():
+                time.sleep(0.1)  # a scrape is dear, and the replicas need the cores
+                return any(caller.done() for caller in callers) or executions(replica) > before + 10
+
             before = executions(replica)
-            eventually(lambda: any(caller.done() for caller in callers) or executions(replica) > before + 10, 60)
+            eventually(enough, 60)
 
         try:
             yield served_by

@@ -142,6 +142,12 @@ def test_server_name_stands_in_for_the_host(with_tokens, authority):
         assert adds_one(client)
 
 
+def test_tls_alone_trusts_what_the_machine_trusts(with_tokens, authority, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(authority.cert))
+    with Client(with_tokens.tcp_target, tls=True, token=BOB) as client:
+        assert client.status().ready
+
+
 def test_with_both_a_client_needs_both(start_daemon, authority, tmp_path):
     (tmp_path / "tokens").write_text(f"alice {ALICE}")
     flags = ["--tls-client-ca", authority.cert, "--tokens", tmp_path / "tokens"]

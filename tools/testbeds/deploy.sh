@@ -9,7 +9,7 @@ if [ ! -d "$home/debian" ]; then
     work="$(mktemp -d)"
     trap 'rm -rf "$work"' EXIT
     apt-get update -qq
-    apt-get install -y -qq --no-install-recommends bubblewrap iproute2 systemd liblua5.3-0 libopentracing-c-wrapper0
+    apt-get install -y -qq --no-install-recommends --no-upgrade bubblewrap iproute2 systemd liblua5.3-0 libopentracing-c-wrapper0
     (cd "$work" && apt-get download -qq haproxy prometheus)
     for package in "$work"/*.deb; do dpkg-deb -x "$package" "$work/root"; done
     mv "$work/root" "$home/debian"

@@ -45,3 +45,8 @@ spec:
           drop: [ALL]
         seccompProfile:
           type: RuntimeDefault
+      volumeMounts:
+        - {name: tmp, mountPath: /tmp}
+  volumes:
+    - name: tmp  # OpenVINO needs it to open a .tflite file
+      emptyDir: {sizeLimit: 16Mi}

@@ -75,7 +75,10 @@ spec:
           volumeMounts:
             - {name: tls, mountPath: /etc/nnservice/tls, readOnly: true}
             - {name: tokens, mountPath: /etc/nnservice/tokens, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
       volumes:
+        - name: tmp  # OpenVINO needs it to open a .tflite file
+          emptyDir: {sizeLimit: 16Mi}
         - name: tls
           secret: {secretName: nnservice-tls, defaultMode: 0440}
         - name: tokens

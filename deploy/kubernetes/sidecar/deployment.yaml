@@ -57,6 +57,7 @@ spec:
               drop: [ALL]
           volumeMounts:
             - {name: socket, mountPath: /run/nnservice}
+            - {name: tmp, mountPath: /tmp}
       containers:
         # Put your own here. This one borrows the image for its Python client.
         - name: app
@@ -82,5 +83,7 @@ spec:
       volumes:
         - name: socket
           emptyDir: {medium: Memory, sizeLimit: 1Mi}
+        - name: tmp  # OpenVINO needs it to open a .tflite file
+          emptyDir: {sizeLimit: 16Mi}
         - name: app
           configMap: {name: nnservice-example}
