@@ -11,7 +11,8 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-Job = tuple[Future[Any], Callable[[], Any]]
+Call = Callable[[], Any]
+Job = tuple[Future[Any], Call]
 
 
 class Threads(ThreadPoolExecutor):
@@ -24,51 +25,62 @@ class Threads(ThreadPoolExecutor):
         super().__init__(limit)
         self._room, self._idle_seconds = limit, idle_seconds
         self._lock = threading.Lock()
-        self._idle: list[SimpleQueue[Job]] = []
+        self._idle: list[tuple[Future[Any], SimpleQueue[Call]]] = []
         self._waiting = deque[Job]()
 
     def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        job: Job = Future(), partial(function, *args, **kwargs)
+        call = partial(function, *args, **kwargs)
         with self._lock:
             if self._idle:
-                self._idle.pop().put(job)
-                return job[0]
-            self._waiting.append(job)
+                future, inbox = self._idle.pop()
+                inbox.put(call)
+                return future
+            future = _running()
+            self._waiting.append((future, call))
             if not self._room:
-                return job[0]
+                return future
             self._room -= 1
         try:
             threading.Thread(target=self._work, name="grpc", daemon=True).start()
         except RuntimeError:  # the system allows no more; raising would end gRPC's one dispatching thread
             with self._lock:
                 self._room += 1
-        return job[0]
+        return future
 
     def _work(self) -> None:
-        inbox = SimpleQueue[Job]()
-        while _run(self._next(inbox)):
-            pass
+        inbox = SimpleQueue[Call]()
+        while job := self._next(inbox):
+            _run(*job)
+            del job  # or an idle thread would keep its last request's bytes
 
-    def _next(self, inbox: SimpleQueue[Job]) -> Job | None:
+    def _next(self, inbox: SimpleQueue[Call]) -> Job | None:
+        future = _running()  # made now, while no caller is waiting
         with self._lock:
             if self._waiting:
                 return self._waiting.popleft()
-            self._idle.append(inbox)
+            self._idle.append((future, inbox))
         try:
-            return inbox.get(timeout=self._idle_seconds)
+            return future, inbox.get(timeout=self._idle_seconds)
         except Empty:
             with self._lock:
                 if not inbox.empty():
-                    return inbox.get()
-                self._idle.remove(inbox)
+                    return future, inbox.get()
+                self._idle.remove((future, inbox))
                 self._room += 1
                 return None
 
 
-def _run(job: Job | None) -> bool:
-    if job and job[0].set_running_or_notify_cancel():
-        try:
-            job[0].set_result(job[1]())
-        except BaseException as error:
-            job[0].set_exception(error)
-    return job is not None
+def _running() -> Future[Any]:
+    """One that cannot be cancelled. gRPC never tries."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future
+
+
+def _run(future: Future[Any], call: Call) -> None:
+    try:
+        result = call()
+    except BaseException as error:
+        future.set_exception(error)
+    else:
+        future.set_result(result)

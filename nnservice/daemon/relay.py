@@ -24,6 +24,7 @@ from nnservice.numerics.elements import Bytes
 from nnservice.v1 import service_pb2 as pb
 
 _IDLE_SECONDS = 10.0
+_SMALL = 4096  # bytes, below which calling NumPy costs more than its work
 _SMALL_LANE = 16 << 20
 
 
@@ -95,7 +96,9 @@ class Relay:
             finally:
                 # An engine that left part of an output unwritten would otherwise hand on this client's bytes.
                 for memory in layout.outputs:
-                    if memory:
+                    if memory and len(memory) <= _SMALL:
+                        memory[:] = bytes(len(memory))
+                    elif memory:
                         np.frombuffer(memory, np.uint8).fill(0)
                 if lane.capacity > _SMALL_LANE:
                     used = sum(len(memory or b"") for memory in (*layout.inputs, *layout.outputs))
