@@ -11,6 +11,8 @@ import traceback
 from importlib.metadata import version
 from pathlib import Path
 
+import psutil
+
 from benchmarks import interfaces, latency, load, report, resources, workloads
 from benchmarks.contenders import Arena, cores
 
@@ -47,6 +49,15 @@ def describe_machine() -> str:
     )
 
 
+def is_disturbed() -> bool:
+    """Whether other work is using our cores, while the benchmark itself rests."""
+    for _ in range(3):  # a server may still be unloading the last section's models
+        used = psutil.cpu_percent(0.25, percpu=True)
+        if sum(used[core] for core in os.sched_getaffinity(0)) < 50:
+            return False
+    return True
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
@@ -70,6 +81,9 @@ def main() -> int:
     with Arena() as arena:
         for name in (name for name in SECTIONS if name in args.sections or not args.sections):
             results, start = report.Results(describe_machine()), time.monotonic()
+            if is_disturbed():
+                print(f"{name}: the machine is busy", file=sys.stderr)
+                results.machine += " **Other work was using the cores, so these figures are unreliable.**"
             try:
                 SECTIONS[name](arena, results)
             except Exception:

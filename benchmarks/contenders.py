@@ -91,7 +91,8 @@ class Field(ExitStack):
         model = self.enter_context(client.prepare(source, **options))
         if warm:
             timing.settle()
-            timing.sample(lambda: model.run(self.work.inputs), 0.2, 32)
+            run = functools.partial(model.run, self.work.inputs)
+            timing.sample(run, min(1.5, max(0.2, 32 * min(timing.sample(run, 0, 2)))), 8)
         return model
 
     def bind(self, model, check: bool = True) -> Call:

@@ -5,6 +5,7 @@ arrays in this machine's byte order; `_apply` brings any other array into that f
 """
 
 import numbers
+import threading
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
@@ -22,7 +23,22 @@ _SMALLEST_NORMAL, _LARGEST = np.uint16(0x0400), np.uint16(0x7BFF)
 _EXTRA_BITS = 13  # FP32 has this many more fraction bits
 _WIDE_EXPONENT = 0x7F800000
 _FLUSHED_BELOW = np.uint32(0x37FFF000).view(np.float32)  # f32tof16 gives zero below this, and a normal number from it
-_BLOCK = 1 << 19  # elements; bounds the temporaries. Smaller blocks lose more to calls than they gain from the cache
+_BLOCK = 1 << 20  # elements; bounds the temporaries. Smaller blocks lose more to calls than they gain from the cache
+
+
+class _Scratch(threading.local):
+    """Each thread's temporaries. Fresh ones of this size can cost more in page faults than the whole conversion."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[str, Array] = {}
+
+    def __call__(self, use: str, dtype: type[np.generic], size: int) -> Array:
+        if use not in self._arrays or self._arrays[use].size < size:
+            self._arrays[use] = np.empty(size, dtype)
+        return self._arrays[use][:size]
+
+
+_scratch = _Scratch()
 
 
 def _has_nan(x: Array) -> bool:
@@ -53,7 +69,7 @@ def _nudge(x: Array) -> Array:
 
     It also turns infinities into NaNs, so one search finds both.
     """
-    nudged: Array = (x.view(np.uint32) | 1).view(np.float32)
+    nudged: Array = np.bitwise_or(x.view(np.uint32), 1, out=_scratch("nudged", np.uint32, x.size)).view(np.float32)
     return nudged
 
 
@@ -67,7 +83,7 @@ def _float2half(x: Array, half: Array) -> None:
 def _f32tof16(x: Array, half: Array) -> None:
     nudged, bits = _nudge(x), half.view(np.uint16)
     cast(nudged, half)
-    magnitude = bits & (_SIGN - 1)
+    magnitude = np.bitwise_and(bits, _SIGN - 1, out=_scratch("masked", np.uint16, x.size))
     magnitude.clip(_SMALLEST_NORMAL, _LARGEST, out=magnitude)
     magnitude *= np.abs(nudged, out=nudged) >= _FLUSHED_BELOW
     bits &= _SIGN
@@ -86,7 +102,7 @@ def _widen_ieee(half: Array, x: Array, set_in_nans: int = 0) -> None:
 
 def _f16tof32(half: Array, x: Array) -> None:
     bits = half.view(np.uint16)
-    kept = bits & _EXPONENT
+    kept = np.bitwise_and(bits, _EXPONENT, out=_scratch("masked", np.uint16, x.size))
     kept.clip(np.uint16(0), np.uint16(_FRACTION), out=kept)  # the fraction's mask, or 0 for a subnormal
     kept |= _SIGN | _EXPONENT
     kept &= bits
@@ -95,7 +111,7 @@ def _f16tof32(half: Array, x: Array) -> None:
 
 def _scaled_f32tof16(scale: np.float32, bias: np.float32) -> Kernel:
     def kernel(x: Array, half: Array) -> None:
-        scaled = x * scale
+        scaled = np.multiply(x, scale, out=_scratch("scaled", np.float32, x.size))
         scaled += bias
         _f32tof16(scaled, half)
 
