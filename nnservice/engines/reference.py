@@ -43,6 +43,13 @@ class MaxPool(op_max_pool.MaxPool):
 
 
 class _Evaluator(ReferenceEvaluator):
+    def _init(self) -> None:
+        """Where the operator schemas are older than the evaluator, `axes` is passed as an attribute and an input."""
+        super()._init()
+        for step in self.rt_nodes_:
+            if step.onnx_node.op_type.startswith("Reduce") and len(step.onnx_node.input) > 1:
+                step.attributes_names_.discard("axes")
+
     def _load_impl(self, node: onnx.NodeProto, input_types: Any = None) -> Any:
         return MaxPool if (node.domain, node.op_type) == ("", "MaxPool") else super()._load_impl(node, input_types)
 

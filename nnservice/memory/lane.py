@@ -7,17 +7,19 @@ from time import monotonic
 from typing import NamedTuple, Protocol
 
 from nnservice.errors import Cancelled, MissedDeadline, WorkerLost
-from nnservice.memory import packets
+from nnservice.memory import doorbell, packets
+from nnservice.memory.doorbell import RING, STATE
 from nnservice.memory.layout import Arguments, Layout, Placed
 from nnservice.memory.pool import ALIGNMENT, Mapping
 from nnservice.memory.receiver import Receiver
-from nnservice.memory.wire import STAGED, unpack_error
+from nnservice.memory.wire import STAGED, Argument, unpack_error
 from nnservice.numerics.elements import ElementType, view
 from nnservice.v1 import execution_pb2 as pb
 
 _MAX_LAYOUTS = 256
 _MAX_ATTEMPTS = 20
 _SMALLEST_POOL = 4096
+_DOORBELL = Argument(ElementType.UINT8, length=doorbell.SIZE)
 _NOTHING = memoryview(bytearray())
 
 
@@ -110,6 +112,7 @@ class Lane:
         self._room: dict[int, int] = {}  # for outputs that have outgrown what their callers expected
         self._burst = 0
         self._pending = False  # a reply is owed
+        self._repeatable: Layout | None = None  # what a ring of the doorbell would run
         self.channel: socket.socket | None = None
         self.receiver: Receiver
         self.cancelled = False
@@ -128,7 +131,9 @@ class Lane:
             for output, size in zip(outputs, sizes, strict=True)
         )
         try:
-            layout = Layout(wanted, self._inputs.place(inputs), self._place_outputs(wanted))
+            rings = self._polls and doorbell.USABLE
+            placed = self._inputs.place((_DOORBELL, *inputs) if rings else inputs)
+            layout = Layout(wanted, placed, self._place_outputs(wanted), rings)
         finally:
             self._forget_stale_layouts()
         self._layouts[inputs, outputs] = layout
@@ -146,15 +151,18 @@ class Lane:
         for _ in range(_MAX_ATTEMPTS):
             if reply is None:
                 try:
-                    if not self.try_send(layout, terms, alone):
-                        self.send(layout, terms, alone)
-                    reply = self.receive()
+                    if self._repeatable is not layout or terms is not NO_TERMS or (reply := self._ring(layout)) is None:
+                        if not self.try_send(layout, terms, alone):
+                            self.send(layout, terms, alone)
+                        reply = self.receive()
                 except BaseException:  # KeyboardInterrupt, for one
                     self.abort()
                     raise
             if not reply:
                 alone = True
             elif reply == layout.reply or self.settle(layout, reply):
+                if terms is NO_TERMS and not alone:
+                    self._repeatable = layout
                 return
             reply = None
         raise WorkerLost(f"the execution was interrupted {_MAX_ATTEMPTS} times")
@@ -170,7 +178,7 @@ class Lane:
         """Send if the channel is open. This never waits."""
         if self._pending:  # an exception came between a request and its reply, which must not pass for this one's
             self.abort()
-        channel, message = self.channel, layout.message
+        channel, message, self._repeatable = self.channel, layout.message, None
         if self.cancelled:
             raise Cancelled("the execution was cancelled")
         if channel is None:
@@ -189,9 +197,9 @@ class Lane:
             return False
         return True
 
-    def receive(self) -> bytes:
+    def receive(self, polled: bool = False) -> bytes:
         """The reply, or nothing if the worker died first."""
-        reply = self.receiver.receive()
+        reply = self.receiver.receive(polled)
         self._pending = False
         if not reply:
             self.disconnect()
@@ -234,7 +242,7 @@ class Lane:
             self.disconnect()
 
     def disconnect(self) -> None:
-        channel, self.channel, self._pending = self.channel, None, False
+        channel, self.channel, self._pending, self._repeatable = self.channel, None, False, None
         if channel:
             channel.close()
 
@@ -245,6 +253,22 @@ class Lane:
         self._room.clear()
         self._inputs.close()
         self._outputs.close()
+
+    def _ring(self, layout: Layout) -> bytes | None:
+        """The reply to the last request, asked for again by the doorbell; None if a packet would do better."""
+        bell, receiver = layout.bell, self.receiver
+        if bell is None or (count := bell[STATE]) != bell[RING] + 1 or self.cancelled or not receiver.polling:
+            return None
+        self._pending, self._repeatable = True, None
+        bell[RING] = count
+        receiver.poll(False, bell, STATE, count)
+        if bell[STATE] == count + 1:
+            self._pending = False
+            return layout.reply
+        assert self.channel is not None
+        with contextlib.suppress(ConnectionError):  # then the channel's end will say that nothing runs any more
+            self.channel.send(pb.Execution(collect=count).SerializeToString())
+        return self.receive(polled=True)
 
     def _open(self, previous: int, deadline: float | None) -> None:
         channel = self._link.open_burst(previous, deadline)

@@ -3,6 +3,7 @@
 import functools
 
 from nnservice.errors import ResourceExhausted
+from nnservice.memory import doorbell
 from nnservice.memory.packets import MAX_PACKET
 from nnservice.memory.wire import STAGED, Argument
 from nnservice.numerics.elements import Array, ElementType, view
@@ -14,7 +15,13 @@ Placed = list[tuple[Argument, memoryview | None]]
 
 
 class Layout:
-    def __init__(self, wanted: Arguments, inputs: Placed, outputs: Placed) -> None:
+    def __init__(self, wanted: Arguments, inputs: Placed, outputs: Placed, rings: bool) -> None:
+        """If it `rings`, the first of `inputs` is its doorbell."""
+        self.bell = self._bell_location = None
+        if rings:
+            (place, memory), *inputs = inputs
+            assert memory is not None
+            self.bell, self._bell_location = doorbell.words(memory), place.pack().location
         self.wanted = wanted
         """The outputs as they were asked for, from which they are placed again if they prove too small."""
         self.string_outputs = [
@@ -28,7 +35,9 @@ class Layout:
         self._capacities = [memory for _, memory in outputs]
         self.staged_bytes = sum(len(memory or b"") for memory in (*self.inputs, *self._capacities))
         self.message = pb.Execution(
-            inputs=map(Argument.pack, self._inputs), outputs=[argument.pack() for argument, _ in outputs]
+            inputs=map(Argument.pack, self._inputs),
+            outputs=[argument.pack() for argument, _ in outputs],
+            doorbell=self._bell_location,
         ).SerializeToString()
         if len(self.message) > MAX_PACKET - 64:
             raise ResourceExhausted(f"{len(self._inputs) + len(outputs)} arguments do not fit in one request")

@@ -14,6 +14,8 @@ from nnservice.memory.packets import MAX_PACKET
 
 _SHORTEST_POLL = 60_000
 _LONGEST_POLL = 600_000  # past this, waking up is a small part of the wait
+_USELESS_POLL = 5_000
+_GLANCES = range(300)  # at a word, between system calls: some 10 microseconds
 _LOST_CORE = 400_000  # a yield that takes this long ran someone else
 _SHORTEST_REST = 2_000_000
 _LONGEST_REST = 1_000_000_000
@@ -28,24 +30,35 @@ class Receiver:
         poller.register(channel, select.POLLIN)
         self.ready = poller.poll
         self._window = _SHORTEST_POLL
-        self._rest = _SHORTEST_REST
+        self._rest, self._since = _SHORTEST_REST, 0
         self._resume = 0 if polls else 1 << 63
 
-    def poll(self, briefly: bool = False) -> bool:
-        """Whether a packet came within the time that polling is worth now."""
+    @property
+    def polling(self) -> bool:
+        """Whether polling is worth trying now. Threads that take turns would only fight for the interpreter's lock."""
+        return _last_thread == get_ident() and self._window > _USELESS_POLL and monotonic_ns() >= self._resume
+
+    def poll(self, briefly: bool = False, words: memoryview | None = None, index: int = 0, old: int = 0) -> bool:
+        """Whether a packet came, or `words[index]` ceased to be `old`, within the time that polling is worth now."""
         global _last_thread
         thread, other = get_ident(), _last_thread
         _last_thread = thread
-        now = monotonic_ns()
-        # Threads that take turns would only fight for the interpreter's lock.
+        self._since = now = monotonic_ns()
         if thread != other or now < self._resume:
             return False
         ready, end = self.ready, now + (_SHORTEST_POLL if briefly else self._window)
         while now < end:
-            if ready(0):
+            if words is None and ready(0):
                 return True
             before = now
-            sched_yield()
+            sched_yield()  # first, since the peer may be waiting for this very core
+            if words is not None:
+                for _ in _GLANCES:
+                    if words[index] != old:
+                        break
+                else:
+                    if ready(0):
+                        return True
             now = monotonic_ns()
             if now - before > _LOST_CORE:
                 # One loss may be chance. Losses that follow each other's rests mean a busy machine.
@@ -53,18 +66,19 @@ class Receiver:
                 self._rest = min(4 * self._rest, _LONGEST_REST) if again else _SHORTEST_REST
                 self._resume = now + self._rest
                 break
+            if words is not None and words[index] != old:
+                return True
         return False
 
-    def receive(self) -> bytes:
+    def receive(self, polled: bool = False) -> bytes:
         """The next packet, or nothing at the end. The kernel closes any descriptors that came with it."""
-        start = monotonic_ns()
         try:
-            if self.poll():
+            if not polled and self.poll():
                 return self._recv(MAX_PACKET)
             packet = self._recv(MAX_PACKET)
         except ConnectionError:
             return b""
-        waited = monotonic_ns() - start
+        waited = monotonic_ns() - self._since
         if waited < _LONGEST_POLL:
             self._window = min(_SHORTEST_POLL + 2 * waited, _LONGEST_POLL)
         else:

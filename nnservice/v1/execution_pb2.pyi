@@ -165,14 +165,18 @@ class Control(_message.Message):
     def __init__(self, timeout_ns: _Optional[int] = ..., loop_timeout_ns: _Optional[int] = ..., measure: _Optional[bool] = ..., bind_only: _Optional[bool] = ..., alone: _Optional[bool] = ..., fenced: _Optional[bool] = ...) -> None: ...
 
 class Execution(_message.Message):
-    __slots__ = ("inputs", "outputs", "control")
+    __slots__ = ("inputs", "outputs", "control", "doorbell", "collect")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     CONTROL_FIELD_NUMBER: _ClassVar[int]
+    DOORBELL_FIELD_NUMBER: _ClassVar[int]
+    COLLECT_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[Argument]
     outputs: _containers.RepeatedCompositeFieldContainer[Argument]
     control: Control
-    def __init__(self, inputs: _Optional[_Iterable[_Union[Argument, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Argument, _Mapping]]] = ..., control: _Optional[_Union[Control, _Mapping]] = ...) -> None: ...
+    doorbell: Location
+    collect: int
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Argument, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Argument, _Mapping]]] = ..., control: _Optional[_Union[Control, _Mapping]] = ..., doorbell: _Optional[_Union[Location, _Mapping]] = ..., collect: _Optional[int] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("shape", "type", "length", "insufficient", "data", "name")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from nnservice.engines import Run, Session
 from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, MAX_LOOP_TIMEOUT, nowhere
 from nnservice.errors import InvalidArgument, OutputInsufficientSize
+from nnservice.memory import doorbell
 from nnservice.memory.pool import Span, check_spans
 from nnservice.memory.wire import pack_error
 from nnservice.numerics.elements import Array, Shape
@@ -29,11 +30,18 @@ class Binding:
             for spec, argument in zip(session.outputs, request.outputs, strict=True)
         ]
         ports: list[Port] = [port for port in (*inputs, *self._outputs) if port]
-        check_spans(Span(port.role, port.spec.name, port.mapping, port.offset, port.length) for port in ports)
+        spans = [Span(port.role, port.spec.name, port.mapping, port.offset, port.length) for port in ports]
+        self.pools = {port.pool for port in ports}
+        self.bell = None
+        if request.HasField("doorbell"):
+            pool = find(request.doorbell.pool)
+            self.bell = _doorbell(pool, request.doorbell)
+            self.pools.add(pool)
+            spans.append(Span("output", "doorbell", pool.mapping, request.doorbell.offset, doorbell.SIZE))
+        check_spans(spans)
         for port in filter(None, self._outputs):
             port.mapping.reserve(port.offset, port.length)
 
-        self.pools = {port.pool for port in ports}
         self.inputs = [port.array if port else None for port in inputs]
         self.size = sum(port.array.nbytes for port in inputs if port)
         self.private_bytes = sum(port.array.nbytes for port in inputs if port and not port.direct)
@@ -96,6 +104,13 @@ class Binding:
         if short:
             result.error.CopyFrom(pack_error(OutputInsufficientSize("; ".join(short))))
         return result.SerializeToString()
+
+
+def _doorbell(pool: Attached, place: pb.Location) -> memoryview | None:
+    memory = pool.mapping.memory[place.offset :]
+    if pool.buffer or pool.mapping.fragile or len(memory) < doorbell.SIZE or (pool.mapping.offset + place.offset) % 8:
+        raise InvalidArgument(f"a doorbell is {doorbell.SIZE} aligned bytes of an ashmem pool")
+    return doorbell.words(memory) if doorbell.USABLE else None
 
 
 def _check_request(session: Session, request: pb.Execution) -> None:

@@ -11,7 +11,6 @@ from google.protobuf.message import DecodeError
 
 from nnservice.errors import Cancelled, Error, InvalidArgument, MissedDeadline
 from nnservice.memory import fences, packets, page
-from nnservice.memory.receiver import Receiver
 from nnservice.memory.wire import pack_error
 from nnservice.v1 import execution_pb2 as pb
 from nnservice.v1 import worker_pb2
@@ -19,10 +18,10 @@ from nnservice.worker.binding import Binding
 from nnservice.worker.gate import Turn
 from nnservice.worker.pools import Pools
 from nnservice.worker.program import Program
+from nnservice.worker.responder import Responder
 
 _MAX_BINDINGS = 256
 _MAX_PRIVATE_BYTES = 256 << 20
-_NEVER_BLOCK = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
 class Burst:
@@ -51,14 +50,12 @@ class Burst:
         self.started = self.deadline = 0
 
     def serve(self) -> None:
-        """Until the peer closes the channel, sends nonsense, or stops reading its replies."""
+        """For as long as the channel is open."""
         self._thread = threading.get_native_id()
         self.renice(self._turn.nice)
-        receive, send = Receiver(self.channel, self._program.polls).receive, self.channel.send
+        responder = Responder(self.channel, self._program.polls, self._answer, self._doorbell)
         with contextlib.suppress(OSError, DecodeError):
-            send(pb.Result(burst=self.id).SerializeToString(), _NEVER_BLOCK)
-            while (message := receive()) and not self._abandoned:
-                self._answer(message, send)
+            responder.serve(greeting=pb.Result(burst=self.id).SerializeToString())
         self._bindings = {}
 
     def interrupt(self, reason: Error, started: int) -> None:
@@ -107,12 +104,16 @@ class Burst:
                 if not any(pool.released for pool in binding.pools)
             }
 
-    def _answer(self, message: bytes, send: Callable[[bytes, int], int]) -> None:
+    def _doorbell(self, message: bytes) -> memoryview | None:
+        binding = self._bindings.get(message)
+        return binding.bell if binding and not self._closing else None
+
+    def _answer(self, message: bytes) -> bytes:
         self.started = started = monotonic_ns()
         turn, words, failure = self._turn, self._words, -1
         try:
             if self._abandoned:
-                raise Cancelled("the execution was cancelled")
+                raise ConnectionAbortedError
             binding = self._bindings.get(message)
             if binding is not None:
                 reply = self._execute(binding)
@@ -139,10 +140,12 @@ class Burst:
         elif binding is not None:
             words[self._counters + page.BUCKETS + (now - started).bit_length()] += 1
             words[self._counters + page.LATENCY_SUM] += now - started
-        send(reply, _NEVER_BLOCK)
+        return reply
 
     def _interpret(self, request: pb.Execution) -> tuple[Binding | None, bytes]:
         """A request that is new, or has terms. The binding is returned only if it ran."""
+        if request.collect:
+            raise InvalidArgument("`collect` must be the only field of its packet")
         control = pb.Control()
         control.CopyFrom(request.control)
         request.ClearField("control")
