@@ -33,7 +33,7 @@ def footprint(arena: Arena, results: Results) -> None:
     with closing(Daemon(arena.directory())) as daemon, Client(daemon.target) as client:
         model = client.prepare(workloads.MLP.path)
         timing.sample(lambda: model.run(workloads.MLP.inputs), 0.2)
-        time.sleep(2)
+        time.sleep(5)  # the daemon watches a worker closely for a few seconds after it has run
         root = psutil.Process(daemon.process.pid)
         processes = [root, *root.children(recursive=True)]
         before = _cpu_seconds(processes)

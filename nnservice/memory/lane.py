@@ -154,14 +154,14 @@ class Lane:
                     if self._repeatable is not layout or terms is not NO_TERMS or (reply := self._ring(layout)) is None:
                         if not self.try_send(layout, terms, alone):
                             self.send(layout, terms, alone)
-                        reply = self.receive()
+                        reply = self.receive(polled=layout.sleeps)
                 except BaseException:  # KeyboardInterrupt, for one
                     self.abort()
                     raise
             if not reply:
                 alone = True
             elif reply == layout.reply or self.settle(layout, reply):
-                if terms is NO_TERMS and not alone:
+                if terms is NO_TERMS and not alone and not layout.sleeps:
                     self._repeatable = layout
                 return
             reply = None

@@ -46,6 +46,7 @@ class Layout:
     def accept(self, reply: bytes, result: pb.Result) -> None:
         self.reply = b""  # set last, since whoever finds it there trusts the rest
         self.result, self.insufficient = result, result.HasField("error")
+        self.sleeps = result.took_every_core
         self.outputs = [
             None if memory is None else memory[: output.length]
             for memory, output in zip(self._capacities, result.outputs, strict=False)

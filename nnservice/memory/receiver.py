@@ -17,7 +17,8 @@ _LONGEST_POLL = 600_000  # past this, waking up is a small part of the wait
 _USELESS_POLL = 5_000
 _GLANCES = range(300)  # at a word, between system calls: some 10 microseconds
 _LOST_CORE = 400_000  # a yield that takes this long ran someone else
-_SHORTEST_REST = 2_000_000
+_SHORTEST_REST = 100_000
+_CHANCE = 20_000_000  # losses further apart than this are unrelated
 _LONGEST_REST = 1_000_000_000
 
 _last_thread = 0
@@ -62,7 +63,7 @@ class Receiver:
             now = monotonic_ns()
             if now - before > _LOST_CORE:
                 # One loss may be chance. Losses that follow each other's rests mean a busy machine.
-                again = now - self._resume < 4 * self._rest + 10 * _SHORTEST_REST
+                again = now - self._resume < 4 * self._rest + _CHANCE
                 self._rest = min(4 * self._rest, _LONGEST_REST) if again else _SHORTEST_REST
                 self._resume = now + self._rest
                 break

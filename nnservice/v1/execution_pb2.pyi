@@ -207,13 +207,15 @@ class Timing(_message.Message):
     def __init__(self, driver_ns: _Optional[int] = ..., engine_ns: _Optional[int] = ..., queue_ns: _Optional[int] = ..., conversion_ns: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
-    __slots__ = ("error", "outputs", "timing", "burst")
+    __slots__ = ("error", "outputs", "timing", "burst", "took_every_core")
     ERROR_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     TIMING_FIELD_NUMBER: _ClassVar[int]
     BURST_FIELD_NUMBER: _ClassVar[int]
+    TOOK_EVERY_CORE_FIELD_NUMBER: _ClassVar[int]
     error: Error
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     timing: Timing
     burst: int
-    def __init__(self, error: _Optional[_Union[Error, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., burst: _Optional[int] = ...) -> None: ...
+    took_every_core: bool
+    def __init__(self, error: _Optional[_Union[Error, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., burst: _Optional[int] = ..., took_every_core: _Optional[bool] = ...) -> None: ...

@@ -20,6 +20,7 @@ from nnservice.worker.pools import Pools
 from nnservice.worker.program import Program
 from nnservice.worker.responder import Responder
 
+_EVERY_CORE = pb.Result(took_every_core=True).SerializeToString()
 _MAX_BINDINGS = 256
 _MAX_PRIVATE_BYTES = 256 << 20
 
@@ -219,7 +220,8 @@ class Burst:
                 widths.record(turn, race, ended - began)
                 if batcher:
                     batcher.note_run(1, ended - began)
-                return binding.finish(results)
+                reply = binding.finish(results)
+                return reply + _EVERY_CORE if program.threads + turn.extra_threads >= program.cores > 1 else reply
             finally:
                 program.gate.leave(turn)
         finally:

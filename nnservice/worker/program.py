@@ -14,6 +14,7 @@ class Program:
         self.session, self.load, self.words = session, load, words
         self.polls = options.preference != service_pb2.PREFERENCE_LOW_POWER
         threads, batches = options.threads or 1, options.max_batch > 1
+        self.threads, self.cores = threads, load.cores
         # Requests must wait somewhere to be joined, so a batching model runs one batch at a time, on many threads.
         slots = max(1, load.cores // threads) if self.polls and not batches else 1
         self.gate = Gate(slots, threads, load, words, budget)

@@ -19,8 +19,10 @@ _MAX_WIDTH = 16
 _EVIDENCE = 3  # runs worth widening before the wide session is built, and 20 ms of them
 _EVIDENCE_TIME = 20_000_000
 _MARGIN = 0.92  # many threads must be clearly faster to be worth their cores
-_TRIAL = 2  # runs; the first finds cold caches
-_LONGEST_INTERVAL = 128
+_WAKING = 30_000  # ns that a wide run adds outside the engine, since its client sleeps instead of polling
+_SHORTEST_TRIAL = 2  # runs; the first finds cold caches
+_TRIAL_TIME = 2_000_000  # ns; short runs need several before an engine's threads are all awake
+_LONGEST_INTERVAL = 64  # in trials
 
 
 def widest(load: pb.Load) -> int:
@@ -34,19 +36,22 @@ class Race:
 
     def __init__(self) -> None:
         self._times = [0.0, 0.0]
-        self._interval = self._countdown = _TRIAL
+        self._interval = 1
+        self._trial = self._countdown = _SHORTEST_TRIAL
 
     def _wide_leads(self) -> bool:
         return self._times[True] <= _MARGIN * self._times[False]
 
     def next_is_wide(self) -> bool:
-        if self._countdown == -_TRIAL:
-            self._countdown = self._interval = min(2 * self._interval, _LONGEST_INTERVAL)
+        if self._countdown == -self._trial:
+            self._interval = min(2 * self._interval, _LONGEST_INTERVAL)
+            self._trial = max(_SHORTEST_TRIAL, int(_TRIAL_TIME / max(*self._times, WORTH_WIDENING)))
+            self._countdown = self._interval * self._trial
         self._countdown -= 1
         return self._wide_leads() != (self._countdown < 0)
 
     def record(self, wide: bool, elapsed: int) -> None:
-        known = self._times[wide]
+        known, elapsed = self._times[wide], elapsed + _WAKING * wide
         # A stall may be chance, so it counts for at most a doubling; a fast run of the loser is believed at once.
         if not known or (elapsed < known and wide != self._wide_leads()):
             self._times[wide] = elapsed

@@ -202,7 +202,7 @@ def test_the_thread_count_follows_whichever_is_faster():
         choices = []
         for _ in range(600):
             choices.append(race.next_is_wide())
-            race.record(choices[-1], wide if choices[-1] else narrow)
+            race.record(choices[-1], 1000 * (wide if choices[-1] else narrow))
         return sum(choices[300:]) / 300
 
     assert share_of_wide(1000, 600) > 0.95
