@@ -17,6 +17,7 @@ _LONGEST_POLL = 600_000  # past this, waking up is a small part of the wait
 _USELESS_POLL = 5_000
 _GLANCES = range(300)  # at a word, between system calls: some 10 microseconds
 _LOST_CORE = 400_000  # a yield that takes this long ran someone else
+_JUST_AFTER = 150_000
 _SHORTEST_REST = 100_000
 _CHANCE = 20_000_000  # losses further apart than this are unrelated
 _LONGEST_REST = 1_000_000_000
@@ -31,7 +32,7 @@ class Receiver:
         poller.register(channel, select.POLLIN)
         self.ready = poller.poll
         self._window = _SHORTEST_POLL
-        self._rest, self._since = _SHORTEST_REST, 0
+        self._rest, self._since, self._expired, self._futile = _SHORTEST_REST, 0, 0, 0
         self._resume = 0 if polls else 1 << 63
 
     @property
@@ -52,23 +53,18 @@ class Receiver:
             if words is None and ready(0):
                 return True
             before = now
-            sched_yield()  # first, since the peer may be waiting for this very core
+            sched_yield()  # before any spinning, since the peer may be waiting for this very core
+            now = monotonic_ns()
+            if now - before > _LOST_CORE:
+                self._lose(now)
+                return False
             if words is not None:
                 for _ in _GLANCES:
                     if words[index] != old:
-                        break
-                else:
-                    if ready(0):
                         return True
-            now = monotonic_ns()
-            if now - before > _LOST_CORE:
-                # One loss may be chance. Losses that follow each other's rests mean a busy machine.
-                again = now - self._resume < 4 * self._rest + _CHANCE
-                self._rest = min(4 * self._rest, _LONGEST_REST) if again else _SHORTEST_REST
-                self._resume = now + self._rest
-                break
-            if words is not None and words[index] != old:
-                return True
+                if ready(0):
+                    return True
+        self._expired = now
         return False
 
     def receive(self, polled: bool = False) -> bytes:
@@ -79,9 +75,20 @@ class Receiver:
             packet = self._recv(MAX_PACKET)
         except ConnectionError:
             return b""
-        waited = monotonic_ns() - self._since
-        if waited < _LONGEST_POLL:
+        now = monotonic_ns()
+        # A packet that comes just after we give up, time and again, is from a peer that needed our core to send it.
+        if now - self._expired < _JUST_AFTER:
+            if now - self._futile < 4 * _LONGEST_POLL:
+                self._lose(now)
+            self._futile = now
+        if (waited := now - self._since) < _LONGEST_POLL:
             self._window = min(_SHORTEST_POLL + 2 * waited, _LONGEST_POLL)
         else:
             self._window //= 2
         return packet
+
+    def _lose(self, now: int) -> None:
+        """Rest from polling. One loss may be chance; losses that follow each other's rests mean a busy machine."""
+        again = now - self._resume < 4 * self._rest + _CHANCE
+        self._rest = min(4 * self._rest, _LONGEST_REST) if again else _SHORTEST_REST
+        self._resume = now + self._rest
