@@ -55,6 +55,10 @@ class PreparedModel(Handle):
         """Of the last run that asked to be measured."""
         super().__init__(subject.connection, partial(_release, subject, self._idle))
 
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(f"{spec.name!r}: {spec}" for spec in side) for side in (self.inputs, self.outputs))
+        return f"<PreparedModel {self.id[:12]} on {self.engine}: ({inputs}) -> ({outputs})>"
+
     @property
     def id(self) -> str:
         return self._subject.info.id
