@@ -48,6 +48,8 @@ def serve(words, folder):
         try:
             eventually(lambda: "listening on" in (folder / "log").read_text() or daemon.poll() is not None, 60)
             assert daemon.poll() is None, (folder / "log").read_text()
+            with Client(re.search(r"listening on (\S+)", (folder / "log").read_text())[1]) as client:
+                eventually(lambda: client.status().ready, 60)
             yield
         finally:
             daemon.kill()

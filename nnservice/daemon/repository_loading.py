@@ -113,7 +113,7 @@ def _read_options(path: str) -> pb.ModelOptions:
         try:
             if size > _MAX_SETTINGS_SIZE:
                 raise ValueError(f"it has {size} bytes, but may have {_MAX_SETTINGS_SIZE}")
-            return _options(tomllib.loads(os.read(fd, size).decode()))
+            return _options(tomllib.loads(os.read(fd, size).decode("utf-8-sig")))
         except (ValueError, RecursionError) as error:
             raise InvalidArgument(f"{path!r}: {error}") from None
 

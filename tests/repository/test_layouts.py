@@ -80,7 +80,7 @@ def test_settings_reach_the_model_and_a_change_reloads_it(folder):
         return config.backend, config.max_batch_size
 
     assert (described("a"), described("b")) == (("reference", 4), ("onnxruntime", 0))
-    folder.write("b/nnservice.toml", 'engine = "reference"')
+    folder.write("b/nnservice.toml", '\ufeffengine = "reference"\r\n')  # as Notepad saves it
     eventually(lambda: described("b") == ("reference", 0))
 
 
