@@ -79,7 +79,8 @@ class Side(contextlib.AbstractContextManager):
         assert self.call(open_burst=side_pb2.OpenBurst(model=model)).id
         channel = self.stack.enter_context(socket.socket(fileno=self.received[0]))
         channel.settimeout(60)
-        assert ex.Result.FromString(channel.recv(4096)).burst
+        greeting = ex.Result.FromString(channel.recv(4096))
+        assert greeting.burst, greeting
         return channel
 
     def __exit__(self, *_):

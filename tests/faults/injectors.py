@@ -68,7 +68,10 @@ def hang_worker(scene):
 
 
 def kill_fork_server(scene):
-    psutil.Process(scene.daemon.process.pid).children()[0].kill()
+    server = psutil.Process(scene.daemon.process.pid).children()[0]
+    workers = server.children()
+    server.kill()
+    eventually(lambda: not any(map(is_alive, workers)))
 
 
 def kill_daemon(scene):
@@ -165,7 +168,8 @@ def send_damaged_packets(scene):
         for _ in range(40):
             socket.send_fds(channel, [scene.damaged(execution.SerializeToString())], [stray] * scene.rng.randrange(3))
             with contextlib.suppress(ConnectionError):
-                socket.send_fds(channel, [b"\xff"], [stray])  # a fence's packet, if the damage asked for one
+                for _ in range(2):  # nonsense, which closes the channel; the first may be taken for a fence's packet
+                    socket.send_fds(channel, [b"\xff"], [stray])
                 while packet := channel.recv(1 << 17):
                     result = ex.Result.FromString(packet)
                     assert result.error.kind or not result.HasField("error"), result

@@ -86,8 +86,12 @@ def soak(daemon, faults, executions, seed):
     clients = [GoodClient(*plan, [seed, n]) for n, plan in enumerate([*plans, (daemon.tcp_target, by_run)])]
     try:
         await_progress(clients, "the start")
-        for fault in faults:
-            fault(scene)
+        for number, fault in enumerate(faults):
+            try:
+                fault(scene)
+            except BaseException as error:
+                error.add_note(f"after {[each.__name__ for each in faults[:number][-3:]]}:\n{daemon.log[-1500:]}")
+                raise
             await_progress(clients, fault.__name__)
             assert daemon.process.poll() is None, f"the daemon exited after {fault.__name__}"
             assert "Traceback" not in daemon.log, daemon.log
