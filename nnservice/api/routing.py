@@ -12,7 +12,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from nnservice import errors
 from nnservice.daemon.metrics import Metrics
-from nnservice.memory.wire import ERROR_KEY, pack_error
+from nnservice.memory.wire import ERROR_KEY, call_kind, pack_error
 
 log = logging.getLogger(__name__)
 
@@ -70,10 +70,9 @@ class _Route:
 
     def handler(self) -> "grpc.RpcMethodHandler[Any, Any]":
         method = self._method
-        kinds = ["stream" if streams else "unary" for streams in (method.client_streaming, method.server_streaming)]
         if not method.server_streaming:
             self._observe = self._metrics.request_seconds.labels(method.name).observe
-        make = getattr(grpc, f"{kinds[0]}_{kinds[1]}_rpc_method_handler")
+        make = getattr(grpc, f"{call_kind(method)}_rpc_method_handler")
         handler: grpc.RpcMethodHandler[Any, Any] = make(self._stream if method.server_streaming else self._single)
         return handler
 

@@ -10,7 +10,7 @@ from nnservice import errors
 from nnservice.client.credentials import Credentials, Security, check_names
 from nnservice.client.refusals import refusal
 from nnservice.keyfiles import Pem
-from nnservice.memory.wire import ERROR_KEY, unpack_error
+from nnservice.memory.wire import ERROR_KEY, call_kind, unpack_error
 from nnservice.v1 import execution_pb2, service_pb2
 
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["NeuralNetworks"]
@@ -84,8 +84,7 @@ class Stub:
         else:
             self.channel = grpc.insecure_channel(self._address, options)
         for method in _SERVICE.methods:
-            kinds = ["stream" if streams else "unary" for streams in (method.client_streaming, method.server_streaming)]
-            self.methods[method.name] = getattr(self.channel, "_".join(kinds))(
+            self.methods[method.name] = getattr(self.channel, call_kind(method))(
                 f"/{_SERVICE.full_name}/{method.name}",
                 request_serializer=GetMessageClass(method.input_type).SerializeToString,
                 response_deserializer=GetMessageClass(method.output_type).FromString,

@@ -1,8 +1,10 @@
-"""Errors, arguments and byte orders, between their Python and protobuf forms."""
+"""What both ends share of the protocol: its names, and errors, arguments and byte orders as protobuf."""
 
 import re
 import sys
 from typing import NamedTuple
+
+from google.protobuf.descriptor import MethodDescriptor
 
 from nnservice import errors
 from nnservice.numerics.elements import ByteOrder, ElementType, Shape
@@ -26,6 +28,11 @@ _KINDS: dict[type, str] = {
 } | {errors.Error: "KIND_UNSPECIFIED"}
 _CLASSES = {pb.Error.Kind.Value(name): kind for kind, name in _KINDS.items()}
 _ORDERS: dict[int, ByteOrder] = {0: sys.byteorder, 1: "little", 2: "big"}
+
+
+def call_kind(method: MethodDescriptor) -> str:
+    """As grpcio names it, from `unary_unary` to `stream_stream`."""
+    return "_".join("stream" if streams else "unary" for streams in (method.client_streaming, method.server_streaming))
 
 
 def pack_error(error: BaseException) -> pb.Error:
