@@ -19,7 +19,7 @@ class Responder:
         answer: Callable[[bytes], bytes],
         doorbell_of: Callable[[bytes], memoryview | None],
     ) -> None:
-        self._send, self._receiver = channel.send, Receiver(channel, polls)
+        self._send, self._receiver = channel.send, Receiver(channel, polls, moves=True)
         self._answer, self._doorbell_of = answer, doorbell_of
         self._request = self._reply = b""
         self._ring = 0  # the one that `_reply` answers
