@@ -31,7 +31,7 @@ class Supervisor:
     def __init__(self, settings: Settings, listener: Listener, on_death: Callable[[Worker, Death], None]) -> None:
         self._settings, self._listener, self._on_death = settings, listener, on_death
         self.forkserver = ForkServer()
-        self._budget_fd = create_ashmem(page.BUDGET_SIZE)
+        self._budget_fd = create_ashmem(8 * settings.max_workers)
         self._budget = read_page(self._budget_fd)
         self._changed = threading.Condition()
         self._seats: dict[int, Worker | None] = {}

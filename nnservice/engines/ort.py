@@ -69,7 +69,7 @@ def _settings(options: Options) -> Any:
     settings.log_severity_level = _FATAL_ONLY
     for key, value in (
         ("load_model_format", "ONNX"),
-        ("force_spinning_stop", "1"),
+        ("intra_op.spin_duration_us", "500"),  # awake for a request that follows at once, and no longer
         ("use_external_initializer_file_buffers_directly", "1"),
         ("qdq_matmulnbits_accuracy_level", "1"),  # or float activations are quantised to meet 8-bit weights
     ):

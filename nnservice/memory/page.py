@@ -27,7 +27,6 @@ MAX_BURSTS = 1024
 SIZE = 8 * (BURSTS + 2 * MAX_BURSTS)
 
 MAX_WORKERS = 256
-BUDGET_SIZE = 8 * MAX_WORKERS
 """The thread budget is one more page, shared by all workers: a word each, for the threads that it is using."""
 
 

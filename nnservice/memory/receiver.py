@@ -2,7 +2,7 @@
 
 Waking a sleeping process costs several times a small model's run. On an idle machine, polling yields the core at
 every turn, in case the peer is waiting for it. On a busy one each yield gives away a whole time slice, so polling
-keeps the core, for about as long as a sleep and a waking would take. If the peer still does not answer, it stops.
+keeps the core, and is tried only for short waits. If the peer answers only once it has the core, polling stops.
 """
 
 import contextlib
@@ -24,8 +24,9 @@ _GLANCES = range(300)  # at a word, between system calls: some 10 microseconds
 _LOST_CORE = 400_000  # a yield that takes this long ran someone else
 _JUST_AFTER = 150_000
 _SHORTEST_REST = 100_000
-_CHANCE = 10  # losses further apart than this are unrelated
-_LONGEST_REST = 250
+_CHANCE = 10  # losses further apart than this many times their cost are unrelated
+_LONGEST_REST = 250  # times the cost of a loss
+_COST_OF_POLLING, _COST_OF_YIELDING = 300_000, 4_000_000  # when it loses
 
 _last_thread = 0
 
@@ -33,16 +34,17 @@ _last_thread = 0
 class _Rest:
     """A pause in something that has lost time. One loss may be chance; those that follow each other's rests are not."""
 
-    def __init__(self, loss: int, until: int = 0) -> None:
-        self.until, self._loss, self._length = until, loss, _SHORTEST_REST
+    def __init__(self, cost: int, until: int = 0) -> None:
+        self.until, self._cost, self._length = until, cost, _SHORTEST_REST
 
     def take(self, now: int) -> None:
-        again = now - self.until < _CHANCE * self._loss
-        self._length = min(4 * self._length, _LONGEST_REST * self._loss) if again else _SHORTEST_REST
+        again = now - self.until < _CHANCE * self._cost
+        self._length = min(4 * self._length, _LONGEST_REST * self._cost) if again else _SHORTEST_REST
         self.until = now + self._length
 
 
 def _change_core() -> None:
+    """Have the scheduler move this thread, which it then remains free to move again."""
     allowed = os.sched_getaffinity(os.getpid())
     with contextlib.suppress(OSError):  # there may be no other
         os.sched_setaffinity(0, allowed - {ctypes.CDLL(None).sched_getcpu()})
@@ -51,18 +53,21 @@ def _change_core() -> None:
 
 class Receiver:
     def __init__(self, channel: socket.socket, polls: bool, moves: bool = False) -> None:
+        """One that `moves` leaves a core that it shares with both its peer and a stranger. Only ours do."""
         self._recv, self._moves = channel.recv, moves
         poller = select.poll()
         poller.register(channel, select.POLLIN)
         self.ready = poller.poll
         self._window = _SHORTEST_POLL
-        self._from_polling, self._from_yielding = _Rest(300_000, 0 if polls else 1 << 63), _Rest(4_000_000)
+        self._from_polling = _Rest(_COST_OF_POLLING, 0 if polls else 1 << 63)
+        self._from_yielding = _Rest(_COST_OF_YIELDING)
         self._since = self._expired = self._futile = 0
 
     @property
     def polling(self) -> bool:
         """Whether polling is worth trying now. Threads that take turns would only fight for the interpreter's lock."""
-        return _last_thread == get_ident() and self._window > _USELESS_POLL and monotonic_ns() >= self._from_polling.until
+        awake = monotonic_ns() >= self._from_polling.until
+        return awake and _last_thread == get_ident() and self._window > _USELESS_POLL
 
     def poll(self, briefly: bool = False, words: memoryview | None = None, index: int = 0, old: int = 0) -> bool:
         """Whether a packet came, or `words[index]` ceased to be `old`, within the time that polling is worth now."""

@@ -46,7 +46,7 @@ class Burst:
         self._bindings: dict[bytes, Binding] = {}
         self._times = (0, 0, 0)  # of the last execution: admitted, engine started, engine stopped
         self._fence_interrupt = -1
-        self._abandoned = self._closing = False
+        self._abandoned = self._closing = self.took_every_core = False
         self._thread = 0
         self.started = self.deadline = 0
 
@@ -54,7 +54,7 @@ class Burst:
         """For as long as the channel is open."""
         self._thread = threading.get_native_id()
         self.renice(self._turn.nice)
-        responder = Responder(self.channel, self._program.polls, self._answer, self._doorbell)
+        responder = Responder(self.channel, self._program.polls, self)
         with contextlib.suppress(OSError, DecodeError):
             responder.serve(greeting=pb.Result(burst=self.id).SerializeToString())
         self._bindings = {}
@@ -105,11 +105,11 @@ class Burst:
                 if not any(pool.released for pool in binding.pools)
             }
 
-    def _doorbell(self, message: bytes) -> memoryview | None:
+    def doorbell(self, message: bytes) -> memoryview | None:
         binding = self._bindings.get(message)
         return binding.bell if binding and not self._closing else None
 
-    def _answer(self, message: bytes) -> bytes:
+    def answer(self, message: bytes) -> bytes:
         self.started = started = monotonic_ns()
         turn, words, failure = self._turn, self._words, -1
         try:
@@ -221,7 +221,8 @@ class Burst:
                 if batcher:
                     batcher.note_run(1, ended - began)
                 reply = binding.finish(results)
-                return reply + _EVERY_CORE if program.threads + turn.extra_threads >= program.cores > 1 else reply
+                self.took_every_core = program.threads + turn.extra_threads >= program.cores > 1
+                return reply + _EVERY_CORE if self.took_every_core else reply
             finally:
                 program.gate.leave(turn)
         finally:

@@ -75,15 +75,15 @@ class Gate:
                 turn.wake.release()
                 self._admit()
 
-    def has_room(self, threads: int) -> bool:
+    def make_room(self, turn: Turn, threads: int, take: bool) -> bool:
         """Whether the running turn could use this many threads without taking a core from another execution."""
-        others = sum(self._budget) - self._threads
-        return others + threads <= self._cores and (self._slots == 1 or not self._waiting)
-
-    def widen(self, turn: Turn, threads: int) -> None:
-        with self._lock:
-            self._budget[self._seat] += threads - 1 - turn.extra_threads
-            turn.extra_threads = threads - 1
+        if sum(self._budget) - self._threads + threads > self._cores or (self._waiting and self._slots > 1):
+            return False
+        if take:
+            with self._lock:
+                self._budget[self._seat] += threads - 1 - turn.extra_threads
+                turn.extra_threads = threads - 1
+        return True
 
     def take(self, wanted: Callable[[Turn], bool], expected: int, patience: float) -> list[Turn]:
         """Remove waiting turns for a batch, having waited a little for `expected` of them. The caller wakes them."""

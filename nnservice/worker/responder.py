@@ -1,7 +1,7 @@
 """The worker's end of a burst channel. A request is a packet, or a ring of the last packet's doorbell."""
 
 import socket
-from collections.abc import Callable
+from typing import Protocol
 
 from nnservice.memory.doorbell import COLLECT_TAG, RING, STATE
 from nnservice.memory.receiver import Receiver
@@ -11,16 +11,19 @@ _NEVER_BLOCK = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _LAST_RING = (1 << 64) - 1
 
 
+class Answerer(Protocol):
+    took_every_core: bool
+    """For the last answer. Then the client needs this core, since the engine's threads still hold the others."""
+
+    def answer(self, message: bytes) -> bytes: ...
+
+    def doorbell(self, message: bytes) -> memoryview | None: ...
+
+
 class Responder:
-    def __init__(
-        self,
-        channel: socket.socket,
-        polls: bool,
-        answer: Callable[[bytes], bytes],
-        doorbell_of: Callable[[bytes], memoryview | None],
-    ) -> None:
+    def __init__(self, channel: socket.socket, polls: bool, answerer: Answerer) -> None:
         self._send, self._receiver = channel.send, Receiver(channel, polls, moves=True)
-        self._answer, self._doorbell_of = answer, doorbell_of
+        self._answerer, self._answer, self._doorbell_of = answerer, answerer.answer, answerer.doorbell
         self._request = self._reply = b""
         self._ring = 0  # the one that `_reply` answers
 
@@ -33,7 +36,10 @@ class Responder:
                 self._request, self._reply, self._ring = packet, self._answer(packet), 0
             elif pb.Execution.FromString(packet).collect != self._ring:
                 self._reply = self._answer(self._request)
-            polled = self._reply_and_watch()
+            if polled := self._answerer.took_every_core:
+                self._send(self._reply, _NEVER_BLOCK)
+            else:
+                polled = self._reply_and_watch()
 
     def _reply_and_watch(self) -> bool:
         """Whether it has polled for the next request already."""

@@ -20,8 +20,8 @@ _EVIDENCE = 3  # runs worth widening before the wide session is built, and 20 ms
 _EVIDENCE_TIME = 20_000_000
 _MARGIN = 0.92  # many threads must be clearly faster to be worth their cores
 _WAKING = 30_000  # ns that a wide run adds outside the engine, since its client sleeps instead of polling
-_SHORTEST_TRIAL = 2  # runs; the first finds cold caches
-_TRIAL_TIME = 2_000_000  # ns; short runs need several before an engine's threads are all awake
+_LAP = 4_000_000  # ns; the scheduler takes about as long to give each of an engine's threads a core
+_TRIAL = 2  # laps; the first finds cold caches
 _LONGEST_INTERVAL = 64  # in trials
 
 
@@ -32,31 +32,37 @@ def widest(load: pb.Load) -> int:
 
 
 class Race:
-    """The recent times of one size of input, narrow and wide."""
+    """The recent times of one size of input, narrow and wide. It judges laps, since short runs settle slowly."""
 
     def __init__(self) -> None:
+        self.wide = True
+        """How the present lap is run."""
+        self._leader = True
         self._times = [0.0, 0.0]
-        self._interval = 1
-        self._trial = self._countdown = _SHORTEST_TRIAL
+        self._runs = self._spent = 0
+        self._interval, self._countdown = 1, _TRIAL
 
-    def _wide_leads(self) -> bool:
-        return self._times[True] <= _MARGIN * self._times[False]
+    def record(self, elapsed: int) -> None:
+        self._runs += 1
+        self._spent += elapsed
+        if self._spent >= _LAP:
+            mean, self._runs, self._spent = self._spent / max(1, self._runs), 0, 0
+            self._judge(mean + _WAKING * self.wide)
 
-    def next_is_wide(self) -> bool:
-        if self._countdown == -self._trial:
-            self._interval = min(2 * self._interval, _LONGEST_INTERVAL)
-            self._trial = max(_SHORTEST_TRIAL, int(_TRIAL_TIME / max(*self._times, WORTH_WIDENING)))
-            self._countdown = self._interval * self._trial
-        self._countdown -= 1
-        return self._wide_leads() != (self._countdown < 0)
-
-    def record(self, wide: bool, elapsed: int) -> None:
-        known, elapsed = self._times[wide], elapsed + _WAKING * wide
-        # A stall may be chance, so it counts for at most a doubling; a fast run of the loser is believed at once.
-        if not known or (elapsed < known and wide != self._wide_leads()):
-            self._times[wide] = elapsed
+    def _judge(self, mean: float) -> None:
+        times, wide = self._times, self.wide
+        # A stall may be chance, so it counts for at most a doubling; a fast lap of the loser is believed at once.
+        if not times[wide] or (mean < times[wide] and wide != self._leader):
+            times[wide] = mean
         else:
-            self._times[wide] += (min(elapsed, 2 * known) - known) / 4
+            times[wide] += (min(mean, 2 * times[wide]) - times[wide]) / 4
+        if self._leader != (leader := times[True] <= _MARGIN * times[False]):
+            self._leader, self._interval, self._countdown = leader, 1, _TRIAL  # it may have been luck, so look soon
+        elif self._countdown == -_TRIAL:
+            self._interval = min(2 * self._interval, _LONGEST_INTERVAL)
+            self._countdown = self._interval * _TRIAL
+        self._countdown -= 1
+        self.wide = leader != (self._countdown < 0)
 
 
 class Widths:
@@ -70,17 +76,14 @@ class Widths:
 
     def choose(self, turn: Turn, size: int) -> Race | None:
         """Take more threads for this turn if that pays. The race, if any, is to be told how long the run took."""
-        if turn.nice or not self._gate.has_room(self._width):
-            return None
-        shift = max(0, size.bit_length() - 4)  # sizes within an eighth of each other race together
+        shift = (size >> 4).bit_length()  # sizes within an eighth of each other race together
         race = self._races[size >> shift << shift]
-        if race.next_is_wide():
-            self._gate.widen(turn, self._width)
-        return race
+        return race if not turn.nice and self._gate.make_room(turn, self._width, race.wide) else None
 
     def record(self, turn: Turn, race: Race | None, elapsed: int) -> None:
         if race:
-            race.record(turn.extra_threads > 0, elapsed)
+            if race.wide == (turn.extra_threads > 0):  # or another burst has ended the lap meanwhile
+                race.record(elapsed)
         elif self._undecided and not turn.nice:  # the engine's threads would inherit its niceness
             # Runs in a row, because even the smallest model is sometimes kept from its core for that long.
             slow = elapsed > WORTH_WIDENING

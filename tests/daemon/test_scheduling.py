@@ -200,10 +200,10 @@ def test_the_thread_count_follows_whichever_is_faster():
 
     def share_of_wide(narrow, wide):
         choices = []
-        for _ in range(600):
-            choices.append(race.next_is_wide())
-            race.record(choices[-1], 1000 * (wide if choices[-1] else narrow))
-        return sum(choices[300:]) / 300
+        for _ in range(2000):
+            choices.append(race.wide)
+            race.record(1000 * (wide if race.wide else narrow))
+        return sum(choices[1000:]) / 1000
 
     assert share_of_wide(1000, 600) > 0.95
     assert share_of_wide(1000, 2000) < 0.05  # a busy neighbour has come
