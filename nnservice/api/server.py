@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import grpc
 
-from nnservice.api import listeners
+from nnservice.api import listeners, unary
 from nnservice.api.guard import Guard
 from nnservice.api.nnhal_vsock import Bridge
 from nnservice.api.probes import serve_probes
@@ -26,6 +26,7 @@ from nnservice.memory.wire import SIDE_SUFFIX
 
 log = logging.getLogger(__name__)
 
+_THREADS_PER_CLIENT = 3  # a lease and two streams
 _SPARE_THREADS = 256  # beyond what the limits admit, so that health checks and refusals never wait for one
 _LAST_REPLIES = 0.25
 
@@ -40,7 +41,8 @@ def serving(settings: Settings) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # Addresses first: a refusal should not wait for the engines to load.
         guard = Guard(settings)
-        server, addresses = _grpc_server(settings, guard), list[str]()
+        threads = Threads(settings.max_requests + _THREADS_PER_CLIENT * settings.max_clients + _SPARE_THREADS)
+        server, addresses = _grpc_server(settings, guard, threads), list[str]()
         if settings.listen:
             addresses.append(_listen_tcp(server, settings, guard))
         bridge = _listen_vsock(server, settings, stack) if settings.vsock else None
@@ -57,8 +59,11 @@ def serving(settings: Settings) -> Iterator[None]:
         daemon = Daemon(settings)
         metrics = Metrics(daemon)
         guard.publish(metrics.registry)
-        add_services(server, daemon, metrics)
+        shortcut = unary.Shortcut(server, threads) if unary.USABLE and not guard.interceptors else None
+        add_services(server, daemon, metrics, shortcut)
         server.start()
+        if shortcut:
+            shortcut.start()
         if side:
             SideSocket(daemon, side)
         if bridge:
@@ -84,7 +89,7 @@ def _drain(server: grpc.Server, daemon: Daemon) -> None:
     server.stop(_LAST_REPLIES).wait()  # only idle streams are left to cut
 
 
-def _grpc_server(settings: Settings, guard: Guard) -> grpc.Server:
+def _grpc_server(settings: Settings, guard: Guard, threads: Threads) -> grpc.Server:
     options = {
         "grpc.so_reuseport": 0,  # or a busy port would be shared without a word
         "grpc.max_receive_message_length": min(settings.max_inline_size + (16 << 20), (2 << 30) - 1),
@@ -95,7 +100,6 @@ def _grpc_server(settings: Settings, guard: Guard) -> grpc.Server:
     }
     if settings.connection_age:  # gRPC's clients look a name up again only when they lose a connection
         options["grpc.max_connection_age_ms"] = math.ceil(settings.connection_age * 1000)
-    threads = Threads(settings.max_requests + 3 * settings.max_clients + _SPARE_THREADS)  # a lease and two streams each
     return grpc.server(threads, interceptors=guard.interceptors, options=list(options.items()))
 
 

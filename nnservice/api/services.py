@@ -11,21 +11,24 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from nnservice.api import native, nnhal
 from nnservice.api.open_inference import service as open_inference
 from nnservice.api.routing import routes
+from nnservice.api.unary import Shortcut
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.metrics import Metrics
 from nnservice.daemon.repository import Repository
 
 
-def add_services(server: grpc.Server, daemon: Daemon, metrics: Metrics) -> None:
+def add_services(server: grpc.Server, daemon: Daemon, metrics: Metrics, shortcut: Shortcut | None) -> None:
     edges = [
         (native.SERVICE, native.Native(daemon)),
         (nnhal.pb.service, nnhal.Detection(daemon)),
         (open_inference.SERVICE, open_inference.OpenInference(daemon, Repository(daemon))),
     ]
     for service, edge in edges:
-        server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(service.full_name, routes(service, edge, metrics))]
-        )
+        handlers = routes(service, edge, metrics)
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
+        for name, handler in handlers.items():
+            if shortcut and handler.unary_unary:
+                shortcut.add(f"/{service.full_name}/{name}", handler.unary_unary)
     names = [service.full_name for service, _ in edges]
     checker = health.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
