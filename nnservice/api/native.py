@@ -22,6 +22,8 @@ SERVICE = pb.DESCRIPTOR.services_by_name["NeuralNetworks"]
 
 
 class Native:
+    UNPARSED = ("ExecuteStream",)
+
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
         self._executions = Executions(daemon)
@@ -94,14 +96,17 @@ class Native:
         context.add_callback(cancellation.cancel)
         return self._executions.answer(request, self._lease(context), deadline_of(context), cancellation)
 
-    def ExecuteStream(self, steps: Iterator[pb.StreamRequest], context: Context) -> Iterator[pb.StreamReply]:
-        cancellation = Cancellation()
+    def ExecuteStream(self, messages: Iterator[bytes], context: Context) -> Iterator[pb.StreamReply | bytes]:
+        cancellation, deadline = Cancellation(), deadline_of(context)
+        steps = map(pb.StreamRequest.FromString, messages)
         context.add_callback(cancellation.cancel)
         with self._streams:
-            for step in steps:
+            for message in messages:
                 try:
-                    if step.HasField("execute"):
-                        lease, deadline = self._lease(context), deadline_of(context)
+                    lease = self._lease(context)
+                    if replies := self._executions.repeat(message, lease, deadline, cancellation):
+                        yield from replies
+                    elif (step := pb.StreamRequest.FromString(message)).HasField("execute"):
                         yield from self._executions.stream(step.execute, steps, lease, deadline, cancellation)
                     elif step.HasField("prepare"):
                         yield pb.StreamReply(model=self._prepare_on_stream(step, steps, context))

@@ -1,24 +1,27 @@
-"""Execute and ExecuteStream: from a request's arguments to the relay, and from its layout to a reply."""
+"""Execute and ExecuteStream: from a request to the relay, and from its layout to a reply."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from time import monotonic
-from typing import Any
+from typing import NamedTuple
 
+from nnservice.api.native_plan import Plan
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.leases import Lease
+from nnservice.daemon.prepared import Prepared
 from nnservice.errors import InvalidArgument, LeaseLost, ResourceExhausted, UnknownModel
+from nnservice.memory import outline
 from nnservice.memory.cancellation import Cancellation
 from nnservice.memory.lane import NO_TERMS, Terms
 from nnservice.memory.layout import Layout
+from nnservice.memory.outline import Outline, Outlines
 from nnservice.memory.sealed import CHUNK
-from nnservice.memory.wire import OMITTED, STAGED, Argument, Rounding, unpack_type
-from nnservice.model.signature import TensorSpec, positions_of
 from nnservice.v1 import execution_pb2 as pb
 from nnservice.v1 import service_pb2
 
 _MAX_MESSAGE = (2 << 30) - (1 << 20)
-_SMALL_OUTPUT = 1 << 16
+
+Steps = Iterator[service_pb2.StreamRequest]
 
 
 def require(lease: Lease | None) -> Lease:
@@ -30,10 +33,19 @@ def require(lease: Lease | None) -> Lease:
     return lease
 
 
+class _Habit(NamedTuple):
+    """A small request that has come on a stream, and its reply for as long as the worker's stays the same."""
+
+    plan: Plan
+    worker_reply: bytes
+    reply: Outline
+
+
 class Executions:
     def __init__(self, daemon: Daemon) -> None:
         self._daemon = daemon
         self._nobody = Lease(daemon.settings)
+        self._habits = Outlines[_Habit]()
 
     def answer(
         self, request: service_pb2.ExecuteRequest, lease: Lease | None, deadline: float | None, cancel: Cancellation
@@ -41,124 +53,108 @@ class Executions:
         if any(argument.HasField("streamed") for argument in request.inputs):
             raise InvalidArgument("streamed inputs need ExecuteStream")
         with ExitStack() as stack:
-            result, outputs = self._enter(stack, request, iter(()), lease, deadline, cancel)
-            if sum(len(memory or b"") for memory in outputs) > _MAX_MESSAGE:
+            plan, layout = self._enter(stack, request, iter(()), lease, deadline, cancel)
+            result, outputs = plan.result(layout), plan.data(layout)
+            if sum(map(len, outputs)) > _MAX_MESSAGE:
                 raise ResourceExhausted("the outputs do not fit in one message; use ExecuteStream")
             for output, memory in zip(result.outputs, outputs, strict=True):
-                if memory:
-                    output.data = bytes(memory)
+                output.data = bytes(memory)
             return result
 
     def stream(
         self,
         request: service_pb2.ExecuteRequest,
-        steps: Iterator[service_pb2.StreamRequest],
+        steps: Steps,
         lease: Lease | None,
         deadline: float | None,
         cancel: Cancellation,
     ) -> Iterator[service_pb2.StreamReply]:
         with ExitStack() as stack:
-            result, outputs = self._enter(stack, request, steps, lease, deadline, cancel)
-            large = []
-            for output, memory in zip(result.outputs, outputs, strict=True):
-                if memory and len(memory) <= _SMALL_OUTPUT:
-                    output.data = bytes(memory)
-                elif memory:
-                    large.append(memory)
-            yield service_pb2.StreamReply(result=result)
-            for memory in large:
-                for at in range(0, len(memory), CHUNK):
-                    yield service_pb2.StreamReply(data=bytes(memory[at : at + CHUNK]))
+            plan, layout = self._enter(stack, request, steps, lease, deadline, cancel)
+            if not request.HasField("control") and not any(given.streamed for given in request.inputs):
+                self._remember(request, plan, layout)
+            yield from _replies(plan, layout)
+
+    def repeat(
+        self, step: bytes, lease: Lease | None, deadline: float | None, cancel: Cancellation
+    ) -> Sequence[bytes | service_pb2.StreamReply]:
+        """The replies to a step that differs from an earlier one only in its data, and none to any other."""
+        if known := self._habits.recognise(step):
+            (plan, worker_reply, reply), tensors = known
+            terms = NO_TERMS if deadline is None else Terms(deadline)
+            with self._daemon.admit():
+                try:
+                    if (model := self._daemon.models.find(plan.model)).signature is plan.signature:
+                        with self._run(model, plan, list(zip(tensors)), lease, terms, cancel) as layout:
+                            if layout.reply == worker_reply:
+                                return [reply.fill(plan.data(layout))]
+                            return list(_replies(plan, layout))
+                except UnknownModel:
+                    pass  # its name may have a new version
+        return ()
+
+    def _remember(self, request: service_pb2.ExecuteRequest, plan: Plan, layout: Layout) -> None:
+        lengths = list(map(len, plan.data(layout)))
+        if layout.staged_bytes <= outline.LARGEST and request.ByteSize() <= outline.LARGEST:
+            habit = _Habit(plan, layout.reply, outline.of_result(plan.result(layout), lengths))
+            self._habits.remember(outline.of_request(request), habit)
 
     def _enter(
-        self, stack: ExitStack, request: service_pb2.ExecuteRequest, *rest: Any
-    ) -> tuple[pb.Result, list[memoryview | None]]:
+        self,
+        stack: ExitStack,
+        request: service_pb2.ExecuteRequest,
+        steps: Steps,
+        lease: Lease | None,
+        deadline: float | None,
+        cancel: Cancellation,
+    ) -> tuple[Plan, Layout]:
         """A request by name follows its model to a new version, unless its streamed inputs have been used up."""
+        stack.enter_context(self._daemon.admit())
+        data = [_chunks(steps, given.streamed) if given.streamed else [given.data] for given in request.inputs]
         while True:
             try:
-                return stack.enter_context(self._run(request, *rest))
+                model = self._daemon.models.find(request.model)
+                plan, terms = Plan(request, model.signature), _terms(request.control, deadline)
+                return plan, stack.enter_context(self._run(model, plan, data, lease, terms, cancel))
             except UnknownModel:
                 if request.model not in self._daemon.models.names or any(given.streamed for given in request.inputs):
                     raise
 
-    @contextmanager
     def _run(
         self,
-        request: service_pb2.ExecuteRequest,
-        steps: Iterator[service_pb2.StreamRequest],
+        model: Prepared,
+        plan: Plan,
+        data: Sequence[Iterable[bytes]],
         lease: Lease | None,
-        deadline: float | None,
-        cancellation: Cancellation,
-    ) -> Iterator[tuple[pb.Result, list[memoryview | None]]]:
-        """The result has the outputs that were asked for, in that order; the list has the bytes to send for each."""
-        with self._daemon.admit():
-            model = self._daemon.models.find(request.model)
-            specs = model.signature
-            inputs = [Argument(spec.type, pool=OMITTED) for spec in specs.inputs]
-            data: list[Iterable[bytes] | None] = [None] * len(inputs)
-            order = _positions(specs.inputs, request.inputs, "input")
-            for index, packed in zip(order, request.inputs, strict=True):
-                inputs[index], data[index] = _input(specs.inputs[index], packed, steps)
-            streamed = [index for index, packed in zip(order, request.inputs, strict=True) if packed.streamed]
-            if streamed != sorted(streamed):
-                raise InvalidArgument("streamed inputs must come in the model's order")
-
-            asked = request.outputs or [pb.Argument()] * len(specs.outputs)
-            outputs = [Argument(spec.type, pool=OMITTED) for spec in specs.outputs]
-            order = _positions(specs.outputs, asked, "output")
-            for index, packed in zip(order, asked, strict=True):
-                outputs[index] = _argument(specs.outputs[index], packed, (), 0)
-            if any(argument.pool > OMITTED for argument in (*inputs, *outputs)):
-                require(lease)
-
-            with self._daemon.relay.execute(
-                model,
-                tuple(inputs),
-                tuple(outputs),
-                data,
-                lease=lease,
-                terms=_terms(request.control, deadline),
-                nice=(lease or self._nobody).nice(request.priority),
-                cancellation=cancellation,
-            ) as layout:
-                yield _result(layout, specs.outputs, order if layout.result.outputs else [])
+        terms: Terms,
+        cancel: Cancellation,
+    ) -> AbstractContextManager[Layout]:
+        return self._daemon.relay.execute(
+            model,
+            plan.inputs,
+            plan.outputs,
+            [None if source is None else data[source] for source in plan.sources],
+            lease=require(lease) if plan.names_pools else lease,
+            terms=terms,
+            nice=(lease or self._nobody).nice(plan.priority),
+            cancellation=cancel,
+        )
 
 
-def _positions(specs: Sequence[TensorSpec], given: Sequence[pb.Argument], role: str) -> list[int]:
-    if given and not any(argument.name for argument in given):
-        if len(given) != len(specs):
-            raise InvalidArgument(f"the request has {len(given)} {role}s, but the model has {len(specs)}")
-        return list(range(len(specs)))
-    return positions_of(specs, given, role)
+def _replies(plan: Plan, layout: Layout) -> Iterator[service_pb2.StreamReply]:
+    result, large = plan.result(layout), []
+    for output, memory in zip(result.outputs, plan.data(layout), strict=True):
+        if len(memory) <= outline.LARGEST:
+            output.data = bytes(memory)
+        else:
+            large.append(memory)
+    yield service_pb2.StreamReply(result=result)
+    for memory in large:
+        for at in range(0, len(memory), CHUNK):
+            yield service_pb2.StreamReply(data=bytes(memory[at : at + CHUNK]))
 
 
-def _input(
-    spec: TensorSpec, packed: pb.Argument, steps: Iterator[service_pb2.StreamRequest]
-) -> tuple[Argument, Iterable[bytes] | None]:
-    shape = tuple(packed.shape)
-    match packed.WhichOneof("source"):
-        case "data":
-            data = packed.data
-            return _argument(spec, packed, shape, len(data)), [data]
-        case "streamed":
-            return _argument(spec, packed, shape, packed.streamed), _chunks(steps, packed.streamed)
-        case "location":
-            return _argument(spec, packed, shape, 0), None
-    return Argument(spec.type, pool=OMITTED), None
-
-
-def _argument(spec: TensorSpec, packed: pb.Argument, shape: tuple[int, ...], length: int) -> Argument:
-    rounding = Rounding.unpack(packed.conversion) if packed.HasField("conversion") else None
-    element = unpack_type(packed.type, spec.type)
-    if not packed.HasField("location"):
-        return Argument(element, shape, length, STAGED, 0, rounding)
-    place = packed.location
-    if not place.pool:
-        raise InvalidArgument(f"the location of {spec.name!r} names no pool")
-    return Argument(element, shape, place.length, place.pool, place.offset, rounding)
-
-
-def _chunks(steps: Iterator[service_pb2.StreamRequest], length: int) -> Iterator[bytes]:
+def _chunks(steps: Steps, length: int) -> Iterator[bytes]:
     while length > 0 and (step := next(steps, None)) and step.HasField("data"):
         data = step.data
         length -= len(data)
@@ -172,16 +168,3 @@ def _terms(control: pb.Control, deadline: float | None) -> Terms:
         deadline = min(monotonic() + control.timeout_ns / 1e9, deadline or float("inf"))
     terms = Terms(deadline, control.loop_timeout_ns / 1e9 or None, control.measure, control.bind_only)
     return NO_TERMS if terms == NO_TERMS else terms
-
-
-def _result(layout: Layout, specs: Sequence[TensorSpec], order: list[int]) -> tuple[pb.Result, list[memoryview | None]]:
-    whole = layout.result
-    result = pb.Result(outputs=[whole.outputs[index] for index in order])
-    for output, index in zip(result.outputs, order, strict=True):
-        output.name = specs[index].name
-    if whole.HasField("timing"):
-        result.timing.CopyFrom(whole.timing)
-    if whole.HasField("error"):
-        result.error.CopyFrom(whole.error)
-        return result, [None] * len(order)
-    return result, [layout.outputs[index] for index in order]

@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from nnservice import errors
 from nnservice.daemon.metrics import Metrics
-from nnservice.memory.wire import ERROR_KEY, call_kind, pack_error
+from nnservice.memory.wire import ERROR_KEY, call_kind, pack_error, serialize
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class _Route:
     def _single(self, request: Any, context: Context) -> bytes:
         start = monotonic()
         try:
-            reply = _serialize(self._serve(self._parse(request), context))
+            reply = serialize(self._serve(self._parse(request), context))
         except Exception as error:
             self._fail(error, context)
         self._succeeded()
@@ -89,7 +89,7 @@ class _Route:
     def _stream(self, request: Any, context: Context) -> Iterator[bytes]:
         try:
             for reply in self._serve(self._parse(request), context):
-                yield _serialize(reply)
+                yield serialize(reply)
         except Exception as error:
             self._fail(error, context)
         self._succeeded()
@@ -104,7 +104,3 @@ class _Route:
         packed = pack_error(error)
         context.set_trailing_metadata(((ERROR_KEY, packed.SerializeToString()),))
         context.abort(code, packed.message)
-
-
-def _serialize(reply: Message | bytes) -> bytes:
-    return reply if isinstance(reply, bytes) else reply.SerializeToString()

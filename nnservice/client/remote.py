@@ -18,7 +18,9 @@ from nnservice.client.pools import Region
 from nnservice.client.subject import Replaced, Subject
 from nnservice.client.upload import pieces
 from nnservice.errors import Cancelled, OutputInsufficientSize, Unavailable, UnknownModel
+from nnservice.memory import outline
 from nnservice.memory.lane import NO_TERMS, Terms
+from nnservice.memory.layout import Arguments
 from nnservice.memory.sealed import CHUNK
 from nnservice.memory.wire import STAGED, Argument, pack_error, unpack_error
 from nnservice.numerics.elements import Array, ElementType, decode, encode
@@ -26,23 +28,27 @@ from nnservice.v1 import execution_pb2
 from nnservice.v1 import service_pb2 as pb
 
 _LONGEST_STREAM = 128  # calls
-_SMALL_INPUT = 1 << 16
+_MAX_HABITS = 128
+_ARRAYS = {np.ndarray}
 _MAX_RENEWALS = 64  # a model that has no snapshot is renewed on whichever replica the balancer picks
 
 
 class _Stream:
     def __init__(self, connection: Connection, calls: int, deadline: float | None) -> None:
         self.calls_left, self.token = calls, connection.token
-        self._queue: SimpleQueue[Iterable[pb.StreamRequest] | None] = SimpleQueue()
+        self._queue: SimpleQueue[Iterable[pb.StreamRequest | bytes] | None] = SimpleQueue()
         steps = itertools.chain.from_iterable(iter(self._queue.get, None))
         self.call = connection.call("ExecuteStream", steps, deadline)
         self.send = self._queue.put
 
-    def receive(self) -> pb.StreamReply:
-        reply: pb.StreamReply | None = next(self.call, None)
+    def receive_bytes(self) -> bytes:
+        reply: bytes | None = next(self.call, None)
         if reply is None:
             raise Unavailable("the daemon ended the stream")
         return reply
+
+    def receive(self) -> pb.StreamReply:
+        return pb.StreamReply.FromString(self.receive_bytes())
 
     def close(self, finished: bool) -> None:
         self._queue.put(None)
@@ -52,14 +58,36 @@ class _Stream:
             self.call.cancel()
 
 
+_Key = tuple[str, Arguments, Arguments]
+Answer = tuple[execution_pb2.Result, list[Array | None]]
+
+
+class _Habit:
+    """A small request of plain arrays and its result, for those that differ from them only in their data."""
+
+    def __init__(self, execute: pb.ExecuteRequest, result: execution_pb2.Result) -> None:
+        self._request, self._result = outline.of_request(execute), result
+        self._reply = outline.of_result(result, [output.length for output in result.outputs])
+        self._outputs = [(ElementType(output.type), tuple(output.shape)) for output in result.outputs]
+
+    def ask(self, values: list[Array]) -> bytes:
+        return self._request.fill(list(map(encode, values)))
+
+    def read(self, reply: bytes) -> Answer | None:
+        if (tensors := self._reply.tensors_of(reply)) is None:
+            return None
+        return self._result, [decode(bytearray(data), *output) for data, output in zip(tensors, self._outputs)]  # noqa: B905
+
+
 class RemoteRunner:
     def __init__(self, subject: Subject, describer: Describer) -> None:
         self._subject, self._connection, self.describer = subject, subject.connection, describer
         self._stream: _Stream | None = None
         self._calls = 0
+        self._habits: dict[_Key, _Habit] = {}
         self.cancelled = False
 
-    def run(self, request: Request, terms: Terms) -> tuple[execution_pb2.Result, list[Array | None]]:
+    def run(self, request: Request, terms: Terms) -> Answer:
         return self._connection.retrying(lambda: self._attempt(request, terms), terms.deadline, reconnects=False)
 
     def cancel(self) -> None:
@@ -72,7 +100,7 @@ class RemoteRunner:
         if stream:
             stream.close(finished)
 
-    def _attempt(self, request: Request, terms: Terms) -> tuple[execution_pb2.Result, list[Array | None]]:
+    def _attempt(self, request: Request, terms: Terms) -> Answer:
         # A deadline belongs to a whole gRPC call, so an execution that has one gets a stream to itself.
         if self._stream and (terms.deadline is not None or self._stream.token != self._connection.token):
             self.close()
@@ -84,8 +112,7 @@ class RemoteRunner:
         try:
             if self.cancelled:
                 raise Cancelled("the execution was cancelled")
-            result = self._exchange(stream, request, terms)
-            arrays = _receive_outputs(stream, request, result)
+            result, arrays = self._exchange(stream, request, terms)
         except BaseException as error:
             self.close(finished=False)
             if self.cancelled and isinstance(error, grpc.RpcError):
@@ -95,21 +122,31 @@ class RemoteRunner:
         stream.calls_left -= 1
         if not stream.calls_left:
             self.close()
-        if not terms.bind_only:
+        if not terms.bind_only and (any(request.places) or result.HasField("error")):
             _fill_regions(self.describer, request, result, arrays)
         return result, arrays
 
-    def _exchange(self, stream: _Stream, request: Request, terms: Terms) -> execution_pb2.Result:
+    def _exchange(self, stream: _Stream, request: Request, terms: Terms) -> Answer:
         subject = self._subject
         for _ in range(_MAX_RENEWALS):
             info = subject.info
             if subject.describer is not self.describer:
                 raise Replaced
-            execute, large = pack(subject, request, terms, _SMALL_INPUT)
-            stream.send(itertools.chain([pb.StreamRequest(execute=execute)], *map(_chunks, large)))
-            result = stream.receive().result
+            key = (info.id, request.inputs, request.outputs)
+            plain = terms is NO_TERMS and not any(request.places) and {*map(type, request.values)} == _ARRAYS
+            if habit := plain and self._habits.get(key):
+                stream.send([habit.ask(request.values)])
+                if answer := habit.read(reply := stream.receive_bytes()):
+                    return answer
+                result = pb.StreamReply.FromString(reply).result
+            else:
+                execute, large = pack(subject, request, terms, outline.LARGEST)
+                stream.send(itertools.chain([pb.StreamRequest(execute=execute)], *map(_chunks, large)))
+                result = stream.receive().result
+                if plain and not large and not result.HasField("error"):
+                    self._remember(key, execute, result)
             if not result.HasField("error") or result.outputs:
-                return result
+                return result, _receive_outputs(stream, request, result)
             error = unpack_error(result.error)
             if not isinstance(error, UnknownModel):
                 raise error
@@ -119,11 +156,17 @@ class RemoteRunner:
             with subject.kept():
                 model = pieces(subject.head, subject.snapshot.files, {})
                 stream.send(pb.StreamRequest(prepare=piece) for piece in model)
-                reply = stream.receive()
-            if reply.HasField("result"):
-                raise unpack_error(reply.result.error)
-            subject.adopt(reply.model)
+                prepared = stream.receive()
+            if prepared.HasField("result"):
+                raise unpack_error(prepared.result.error)
+            subject.adopt(prepared.model)
         raise error
+
+    def _remember(self, key: _Key, execute: pb.ExecuteRequest, result: execution_pb2.Result) -> None:
+        if sum(output.length for output in result.outputs) <= outline.LARGEST:
+            if len(self._habits) >= _MAX_HABITS:
+                self._habits.clear()
+            self._habits[key] = _Habit(execute, result)
 
 
 def pack(

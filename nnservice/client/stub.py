@@ -10,10 +10,11 @@ from nnservice import errors
 from nnservice.client.credentials import Credentials, Security, check_names
 from nnservice.client.refusals import refusal
 from nnservice.keyfiles import Pem
-from nnservice.memory.wire import ERROR_KEY, call_kind, unpack_error
+from nnservice.memory.wire import ERROR_KEY, call_kind, serialize, unpack_error
 from nnservice.v1 import execution_pb2, service_pb2
 
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["NeuralNetworks"]
+_UNPARSED = ("ExecuteStream",)  # whose replies come as bytes
 
 _OPTIONS = {
     "grpc.max_receive_message_length": -1,
@@ -86,8 +87,10 @@ class Stub:
         for method in _SERVICE.methods:
             self.methods[method.name] = getattr(self.channel, call_kind(method))(
                 f"/{_SERVICE.full_name}/{method.name}",
-                request_serializer=GetMessageClass(method.input_type).SerializeToString,
-                response_deserializer=GetMessageClass(method.output_type).FromString,
+                request_serializer=serialize,
+                response_deserializer=None
+                if method.name in _UNPARSED
+                else GetMessageClass(method.output_type).FromString,
             )
 
 

@@ -69,15 +69,19 @@ class ElementType(enum.IntEnum):
 
     @staticmethod
     def of(dtype: DTypeLike) -> "ElementType":
-        found = np.dtype(dtype)
-        try:
-            return ElementType.STRING if found.kind in "OSUT" else ElementType[found.name.upper()]
-        except KeyError:
-            raise InvalidArgument(f"{found} is not a tensor element type") from None
+        return _element_of(np.dtype(dtype))
 
     def nbytes(self, shape: Sequence[int]) -> int:
         """The size of a tensor of any type but STRING, whose size depends on its values."""
         return math.prod(shape) * self.dtype.itemsize
+
+
+@functools.lru_cache  # NumPy takes microseconds to name a type
+def _element_of(dtype: np.dtype[Any]) -> ElementType:
+    try:
+        return ElementType.STRING if dtype.kind in "OSUT" else ElementType[dtype.name.upper()]
+    except KeyError:
+        raise InvalidArgument(f"{dtype} is not a tensor element type") from None
 
 
 def view(data: Bytes, element: ElementType, shape: Sequence[int], offset: int = 0) -> Array:

@@ -1,9 +1,11 @@
 """One inference request, from its message to the relay and back. Most of its work is done once, by a `Plan`."""
 
+from collections.abc import Sequence
+from functools import partial
 from time import monotonic
 from typing import Any
 
-from nnservice.api.open_inference.framing import field_head
+from nnservice.api.open_inference.framing import field_head, parse_request
 from nnservice.api.open_inference.plan import REGION, Plan
 from nnservice.api.open_inference.protocol import pb, raw_contents
 from nnservice.api.open_inference.regions import Region, Regions
@@ -11,8 +13,10 @@ from nnservice.api.open_inference.statistics import Statistics
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.repository import Repository, Served
 from nnservice.errors import InvalidArgument, NotFound, ResourceExhausted
+from nnservice.memory import outline
 from nnservice.memory.cancellation import Cancellation
 from nnservice.memory.lane import NO_TERMS, Terms
+from nnservice.memory.outline import Outline, Outlines
 from nnservice.numerics.elements import Bytes
 
 _MAX_PLANS = 4096
@@ -28,6 +32,7 @@ class Inference:
     def __init__(self, daemon: Daemon, repository: Repository) -> None:
         self._daemon, self._repository = daemon, repository
         self._plans: dict[Key, Plan] = {}
+        self._outlines = Outlines[Plan]()
         self._statistics: dict[str, Statistics] = {}
         self._running: dict[Cancellation, Plan] = {}
         self.regions = Regions(daemon, self._regions_in_use)
@@ -40,34 +45,40 @@ class Inference:
         return statistics
 
     def answer(
-        self,
-        request: Any,
-        data: list[Bytes],
-        deadline: float | None,
-        cancellation: Cancellation,
-        streamed: bool = False,
+        self, message: bytes, deadline: float | None, cancellation: Cancellation, streamed: bool = False
     ) -> bytes:
-        """A serialised ModelInferResponse, or one wrapped for a stream. The request is emptied of its id and data."""
-        began, tail = monotonic(), _FINAL if streamed else b""
-        if request.id:
-            tail += pb.ModelInferResponse(id=request.id).SerializeToString()  # protobuf merges what is joined
-            request.id = ""
+        """To a serialised ModelInferRequest: a serialised ModelInferResponse, or one wrapped for a stream."""
+        began = monotonic()
         with self._daemon.admit():
-            if (plan := self._plans.get(key := _key(request, data))) is None:
-                _take_contents(request, data)
-                plan = self._plans.get(key := _key(request, data))
             while True:
+                plan, tail = None, b""
                 try:
-                    if plan is None or not self._is_current(plan):
-                        plan = None
-                        plan = self._plan(request, key)
-                    return self._run(plan, data, began, deadline, cancellation, tail, streamed)
+                    if (known := self._outlines.recognise(message)) and self._is_current(known[0]):
+                        plan, data = known
+                        return self._run(plan, data, began, deadline, cancellation, tail, streamed)
+                    plan, tensors, tail = self._read(message)
+                    return self._run(plan, tensors, began, deadline, cancellation, tail, streamed)
                 except Exception as error:
                     # A model or a region may have been replaced since we looked.
                     if plan is None or not isinstance(error, NotFound) or self._is_current(plan):
-                        if served := self._repository.served.get(request.model_name):
+                        if served := self._repository.served.get(parse_request(message)[0].model_name):
                             self.statistics(served).failed(monotonic() - began)
                         raise
+
+    def _read(self, message: bytes) -> tuple[Plan, list[Bytes], bytes]:
+        """The request's plan, its raw inputs, and the part of the response that repeats its id."""
+        (request, data), tail = parse_request(message), b""
+        if request.id:
+            tail = pb.ModelInferResponse(id=request.id).SerializeToString()  # protobuf merges what is joined
+            request.id = ""
+        if (plan := self._plans.get(key := _key(request, data))) is None:
+            _take_contents(request, data)
+            plan = self._plans.get(key := _key(request, data))
+        if plan is None or not self._is_current(plan):
+            plan = self._plan(request, key)
+            if len(message) <= outline.LARGEST:
+                self._outlines.remember(Outline(partial(_with_data, key[0]), key[1]), plan)
+        return plan, data, tail
 
     def _is_current(self, plan: Plan) -> bool:
         if self._repository.served.get(plan.served.model.name) is not plan.served:
@@ -86,7 +97,7 @@ class Inference:
     def _run(
         self,
         plan: Plan,
-        data: list[Bytes],
+        data: Sequence[Bytes],
         began: float,
         deadline: float | None,
         cancellation: Cancellation,
@@ -110,7 +121,7 @@ class Inference:
             ) as layout:
                 ran = monotonic()
                 pieces = plan.answer(layout)
-                pieces.append(tail)
+                pieces.append(tail + _FINAL if streamed else tail)
                 if (size := sum(map(len, pieces))) > _MAX_MESSAGE:
                     raise ResourceExhausted(f"{size} bytes of outputs do not fit in one message; use shared memory")
                 if streamed:
@@ -128,6 +139,11 @@ class Inference:
 def _key(request: Any, data: list[Bytes]) -> Key:
     """A request with typed contents finds no plan until they have been taken out."""
     return request.SerializeToString(), tuple(map(len, data))
+
+
+def _with_data(request: bytes, data: list[bytes]) -> bytes:
+    raw: bytes = pb.ModelInferRequest(raw_input_contents=data).SerializeToString()
+    return request + raw
 
 
 def _take_contents(request: Any, data: list[Bytes]) -> None:

@@ -86,22 +86,21 @@ class OpenInference:
     def ModelInfer(self, message: bytes, context: Context) -> bytes:
         cancellation = Cancellation()
         context.add_callback(cancellation.cancel)
-        return self._inference.answer(*parse_request(message), deadline_of(context), cancellation)
+        return self._inference.answer(message, deadline_of(context), cancellation)
 
     def ModelStreamInfer(self, messages: Iterator[bytes], context: Context) -> Iterator[Any]:
         cancellation, deadline = Cancellation(), deadline_of(context)
         context.add_callback(cancellation.cancel)
         strict = _STATUS_ON_ERROR in context.invocation_metadata()
         with self._streams:
-            for request, data in map(parse_request, messages):
-                id_ = request.id
+            for message in messages:
                 try:
-                    yield self._inference.answer(request, data, deadline, cancellation, streamed=True)
+                    yield self._inference.answer(message, deadline, cancellation, streamed=True)
                 except Error as error:
                     if strict:
                         raise
-                    message = pack_error(error).message or type(error).__name__
-                    yield pb.ModelStreamInferResponse(error_message=message, infer_response={"id": id_})
+                    text, id_ = pack_error(error).message or type(error).__name__, parse_request(message)[0].id
+                    yield pb.ModelStreamInferResponse(error_message=text, infer_response={"id": id_})
 
     def RepositoryIndex(self, request: Any, context: Context) -> Any:
         _check_repository(request.repository_name)
