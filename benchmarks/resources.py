@@ -91,6 +91,6 @@ def fp16(arena: Arena, results: Results) -> None:
         for mode, seconds in times.items():
             figures = {"ns an element": f"{seconds / x.size * 1e9:.2f}", "speed": f"{times['NumPy'] / seconds:.1f}x"}
             results.rows.append({"Function": convert.__name__, "Mode": mode, **figures})
-        for mode in modes:
+        for mode in calls:
             factor = 8 if mode == "ieee" else 2
-            results.faster(f"`fp16.{convert.__name__}`, `{mode}`", times[mode], times["NumPy"], factor, "NumPy")
+            results.faster(f"`fp16.{convert.__name__}`, {mode}", times[mode], times["NumPy"], factor, "NumPy")

@@ -14,7 +14,7 @@ from time import time
 from typing import Any, NoReturn
 
 import grpc
-from grpc._cython import cygrpc  # type: ignore[import-not-found]
+from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
 log = logging.getLogger(__name__)
 

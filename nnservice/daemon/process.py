@@ -65,7 +65,7 @@ class Worker:
 
     @property
     def busy(self) -> bool:
-        return bool(not self.loaded.done() or self.words[[page.RUNNING, page.QUEUED, page.FENCED]].any())
+        return not self.loaded.done() or any(map(self.words.item, (page.RUNNING, page.QUEUED, page.FENCED)))
 
     @property
     def leaving(self) -> bool:
@@ -79,7 +79,7 @@ class Worker:
 
     @property
     def idle_for(self) -> float:
-        return 0 if self.busy else min(self.age, (monotonic_ns() - int(self.words[page.LAST_USED])) / 1e9)
+        return 0 if self.busy else min(self.age, (monotonic_ns() - self.words.item(page.LAST_USED)) / 1e9)
 
     @property
     def counters(self) -> Array:
@@ -113,17 +113,15 @@ class Worker:
 
     def examine(self, settings: Settings) -> None:
         """Kill it if it has overrun or hangs. This never blocks."""
-        now = monotonic()
-        ids, dues = self.words[page.BURSTS :].reshape(-1, 2).T.copy()
-        late = ids[(dues > 0) & (dues < monotonic_ns() - int(settings.kill_grace * 1e9))]
-        if (beat := int(self.words[page.HEARTBEAT])) != self._heartbeat:
+        now, late = monotonic(), self._overrun(settings.kill_grace)
+        if (beat := self.words.item(page.HEARTBEAT)) != self._heartbeat:
             self._heartbeat, self._answered_at, self._computed_at = beat, now, now
         elif (cpu := self._cpu_time()) != self._cpu:  # an engine that holds the interpreter's lock cannot answer
             self._cpu, self._computed_at = cpu, now
         limit = settings.max_execution_time if self.loaded.done() else settings.max_prepare_time
-        if late.size:
+        if late:
             verdict = MissedDeadline("the execution overran and could not be cancelled, so its worker was replaced")
-            self.kill("overrun", "was killed to end an overrun", dict.fromkeys(late.tolist(), verdict))
+            self.kill("overrun", "was killed to end an overrun", dict.fromkeys(late, verdict))
         elif now - self._computed_at > settings.hang_timeout:
             self.kill("hang", f"hung for {settings.hang_timeout:g} s")
         elif now - self._answered_at > limit + settings.hang_timeout:
@@ -182,6 +180,13 @@ class Worker:
                 alone, WorkerLost(f"while it ran this execution alone, the worker {death.reason}")
             )
         return death
+
+    def _overrun(self, grace: float) -> list[int]:
+        """The bursts whose executions should have stopped more than `grace` seconds ago."""
+        if not np.count_nonzero(self.words[page.BURSTS + 1 :: 2]):
+            return []
+        ids, dues = self.words[page.BURSTS :].reshape(-1, 2).T.copy()
+        return list(map(int, ids[(dues > 0) & (dues < monotonic_ns() - int(grace * 1e9))]))
 
     def _cpu_time(self) -> str:
         try:

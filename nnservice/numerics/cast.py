@@ -6,7 +6,7 @@ every number. What a NaN becomes depends on the processor and on its place in th
 
 import functools
 import importlib.util
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -19,33 +19,41 @@ _TYPES = {2: ElementType.FLOAT16, 4: ElementType.FLOAT32}
 
 def cast(source: Array, target: Array) -> None:
     """Both arrays are flat, contiguous, aligned, in this machine's byte order, and apart."""
-    types = _TYPES[source.itemsize], _TYPES[target.itemsize]
-    session = _session(*types) if source.size >= ACCELERATED_FROM else None
-    if session is None:
+    accelerated = _accelerated(source.itemsize, target.itemsize) if source.size >= ACCELERATED_FROM else None
+    if accelerated:
+        accelerated(source, target)
+    else:
         np.copyto(target, source, "same_kind")
-        return
-    binding = session.io_binding()
-    binding.bind_cpu_input("x", source)
-    binding.bind_output("y", "cpu", 0, target.dtype, target.shape, target.ctypes.data)
-    session.run_with_iobinding(binding)
 
 
 @functools.cache
-def _session(source: ElementType, target: ElementType) -> Any:
+def _accelerated(source_size: int, target_size: int) -> Callable[[Array, Array], None] | None:
     """None where ONNX Runtime has no build, as on big-endian machines."""
     if importlib.util.find_spec("onnxruntime") is None:
         return None
     import onnxruntime
     from onnx import helper
+    from onnxruntime.capi import _pybind_state as ort
 
+    source, target = int(_TYPES[source_size]), int(_TYPES[target_size])
     graph = helper.make_graph(
-        [helper.make_node("Cast", ["x"], ["y"], to=int(target))],
+        [helper.make_node("Cast", ["x"], ["y"], to=target)],
         "cast",
-        [helper.make_tensor_value_info("x", int(source), ["n"])],
-        [helper.make_tensor_value_info("y", int(target), ["n"])],
+        [helper.make_tensor_value_info("x", source, ["n"])],
+        [helper.make_tensor_value_info("y", target, ["n"])],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=7)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # no thread pool: it would compete with the engine's, and not survive a fork
     options.enable_cpu_mem_arena = False
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    # The extension's own session: the Python classes over it take as long as a hundred thousand elements.
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])._sess
+    cpu = ort.OrtDevice(ort.OrtDevice.cpu(), ort.OrtDevice.default_memory(), 0)
+
+    def run(x: Array, y: Array) -> None:
+        binding = ort.SessionIOBinding(session)
+        binding.bind_input("x", cpu, source, x.shape, x.ctypes.data)
+        binding.bind_output("y", cpu, target, y.shape, y.ctypes.data)
+        session.run_with_iobinding(binding, None)
+
+    return run

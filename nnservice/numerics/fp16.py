@@ -4,6 +4,7 @@ Every mode is the one rounding step of `cast`, with bits adjusted before or afte
 arrays in this machine's byte order; `_apply` brings any other array into that form.
 """
 
+import math
 import numbers
 import threading
 from collections.abc import Callable, Mapping
@@ -23,6 +24,7 @@ _SMALLEST_NORMAL, _LARGEST = np.uint16(0x0400), np.uint16(0x7BFF)
 _EXTRA_BITS = 13  # FP32 has this many more fraction bits
 _WIDE_EXPONENT = 0x7F800000
 _FLUSHED_BELOW = np.uint32(0x37FFF000).view(np.float32)  # f32tof16 gives zero below this, and a normal number from it
+_FEW = 64  # picking one element out costs about as much as passing over this many
 _BLOCK = 1 << 20  # elements; bounds the temporaries. Smaller blocks lose more to calls than they gain from the cache
 
 
@@ -42,7 +44,7 @@ _scratch = _Scratch()
 
 
 def _has_nan(x: Array) -> bool:
-    return bool(np.isnan(x.max()))
+    return math.isnan(np.maximum.reduce(x, initial=0))
 
 
 def _narrow_specials(x: Array, half: Array, where: Array, quirks: bool = False) -> None:
@@ -83,6 +85,22 @@ def _float2half(x: Array, half: Array) -> None:
 def _f32tof16(x: Array, half: Array) -> None:
     nudged, bits = _nudge(x), half.view(np.uint16)
     cast(nudged, half)
+    magnitude = np.bitwise_and(bits, _SIGN - 1, out=_scratch("masked", np.uint16, x.size))
+    if magnitude.max() <= _LARGEST:  # then only subnormals need mending, and most arrays have few
+        magnitude -= 1  # zero, which is right already, wraps around
+        subnormal = magnitude < _FRACTION
+        if np.count_nonzero(subnormal) < x.size // _FEW:
+            at = np.flatnonzero(subnormal)
+            some = half[at]
+            _make_normal(x[at], nudged[at], some)
+            half[at] = some
+            return
+    _make_normal(x, nudged, half)
+
+
+def _make_normal(x: Array, nudged: Array, half: Array) -> None:
+    """Flush, raise or saturate whatever the cast of `nudged` left outside the normal range."""
+    bits = half.view(np.uint16)
     magnitude = np.bitwise_and(bits, _SIGN - 1, out=_scratch("masked", np.uint16, x.size))
     magnitude.clip(_SMALLEST_NORMAL, _LARGEST, out=magnitude)
     magnitude *= np.abs(nudged, out=nudged) >= _FLUSHED_BELOW
