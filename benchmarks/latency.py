@@ -26,7 +26,8 @@ def race(arena: Arena, results: Results, work: Workload, mlserver: bool = True) 
         if work.twin:
             calls["NNAPI, default"] = field.bind(field.prepare(twin=True))
             calls["NNAPI, auto"] = field.bind(field.prepare(twin=True, engine="auto"))
-        times = timing.medians(calls, seconds=0.3, rounds=6 if trial[ranked[0]] < 0.08 else 3)
+        # Telling 5% apart on a noisy machine takes many short turns.
+        times = timing.medians(calls, seconds=0.6, rounds=20 if trial[ranked[0]] < 0.08 else 4)
     bare_times = {setting: times.pop(setting) for setting in dict.fromkeys(finalists)}
     best = min(bare_times, key=bare_times.__getitem__)
     row = {"µs": work.title, "fastest engine": str(best), "in process": micro(bare_times[best])}

@@ -29,7 +29,8 @@ def batching(arena: Arena, results: Results) -> None:
                 groups[f"nnservice, {engine} engine, {batched}"] = [field.run(model) for _ in range(CLIENTS)]
         batch = workloads.Workload("a batch", field.work.path, workloads.tokens(CLIENTS, 8))
         with Field(arena, batch) as batched_field:
-            engine = timing.fastest(batched_field.in_process([1])).engine
+            bare = timing.medians(batched_field.in_process(), seconds=0.2)
+        engine = (best := min(bare, key=bare.__getitem__)).engine
         triton = {}
         for instances, threads, delay in ((1, cores(), 0), (1, cores(), 2000), (cores(), 1, 2000)):
             more = f"dynamic_batching {{ max_queue_delay_microseconds: {delay} }}"
@@ -38,7 +39,8 @@ def batching(arena: Arena, results: Results) -> None:
             name = field.serve(arena.triton, setting, max_batch=CLIENTS, more=more)
             title = f"Triton's batcher, {instances} of {setting}, waiting {delay} µs"
             triton[title] = [field.inline(arena.triton, name) for _ in range(CLIENTS)]
-        rates = {title: rate.sum() for title, rate in _throughputs(groups | triton, 0.5, 3).items()}
+        rates = {title: rate.sum() for title, rate in _throughputs(groups | triton, 0.5, 5).items()}
+    rates[f"no server: full batches on {best} in process"] = CLIENTS / bare[best]
     results.rows += [{"Server": title, "Requests a second": f"{rate:,.0f}"} for title, rate in rates.items()]
     ours, work = rates["nnservice, auto engine, batched"], f"{CLIENTS} clients, 8-token MiniLM, batching on"
     for factor, whom, theirs in (

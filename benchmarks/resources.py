@@ -15,7 +15,7 @@ from benchmarks.servers import Daemon
 from nnservice import Client
 from nnservice.fp16 import narrow, widen
 
-IDLE_SECONDS = 5
+IDLE_SECONDS = 30  # a whole number of each timer's periods
 
 
 def _cpu_seconds(processes: list[psutil.Process]) -> float:

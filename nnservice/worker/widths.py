@@ -19,6 +19,7 @@ _MAX_WIDTH = 16
 _EVIDENCE = 3  # runs worth widening before the wide session is built, and 20 ms of them
 _EVIDENCE_TIME = 20_000_000
 _MARGIN = 0.92  # many threads must be clearly faster to be worth their cores
+_CLEAR = 0.7
 _WAKING = 30_000  # ns that a wide run adds outside the engine, since its client sleeps instead of polling
 _LAP = 4_000_000  # ns; the scheduler takes about as long to give each of an engine's threads a core
 _TRIAL = 2  # laps; the first finds cold caches
@@ -59,7 +60,9 @@ class Race:
         if self._leader != (leader := times[True] <= _MARGIN * times[False]):
             self._leader, self._interval, self._countdown = leader, 1, _TRIAL  # it may have been luck, so look soon
         elif self._countdown == -_TRIAL:
-            self._interval = min(2 * self._interval, _LONGEST_INTERVAL)
+            # Only a slower wide lap could undo so clear a lead, and that shows without a trial.
+            growth = 8 if times[True] < _CLEAR * times[False] else 2
+            self._interval = min(growth * self._interval, _LONGEST_INTERVAL)
             self._countdown = self._interval * _TRIAL
         self._countdown -= 1
         self.wide = leader != (self._countdown < 0)
