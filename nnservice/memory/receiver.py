@@ -5,15 +5,13 @@ every turn, in case the peer is waiting for it. On a busy one each yield gives a
 keeps the core, and is tried only for short waits. If the peer answers only once it has the core, polling stops.
 """
 
-import contextlib
-import ctypes
-import os
 import select
 import socket
 from os import sched_yield
 from threading import get_ident
 from time import monotonic_ns
 
+from nnservice.memory.cores import change_core
 from nnservice.memory.packets import MAX_PACKET
 
 _SHORTEST_POLL = 60_000
@@ -41,14 +39,6 @@ class _Rest:
         again = now - self.until < _CHANCE * self._cost
         self._length = min(4 * self._length, _LONGEST_REST * self._cost) if again else _SHORTEST_REST
         self.until = now + self._length
-
-
-def _change_core() -> None:
-    """Have the scheduler move this thread, which it then remains free to move again."""
-    allowed = os.sched_getaffinity(os.getpid())
-    with contextlib.suppress(OSError):  # there may be no other
-        os.sched_setaffinity(0, allowed - {ctypes.CDLL(None).sched_getcpu()})
-        os.sched_setaffinity(0, allowed)
 
 
 class Receiver:
@@ -114,7 +104,7 @@ class Receiver:
             if now - self._futile < 4 * _LONGEST_POLL:
                 self._from_polling.take(now)
                 if self._moves and now < self._from_yielding.until:
-                    _change_core()
+                    change_core()
             self._futile = now
         if (waited := now - self._since) < _LONGEST_POLL:
             self._window = min(_SHORTEST_POLL + 2 * waited, _LONGEST_POLL)

@@ -11,6 +11,7 @@ from collections import defaultdict
 from nnservice.engines import Session
 from nnservice.engines.interface import WORTH_WIDENING
 from nnservice.errors import Error
+from nnservice.memory.cores import change_core
 from nnservice.v1 import service_pb2
 from nnservice.v1 import worker_pb2 as pb
 from nnservice.worker.gate import Gate, Turn
@@ -48,6 +49,8 @@ class Race:
         self._spent += elapsed
         if self._spent >= _LAP:
             mean, self._runs, self._spent = self._spent / max(1, self._runs), 0, 0
+            if self.wide and 0 < self._times[False] < mean < _LAP:
+                change_core()  # most likely, one of the engine's threads was woken on this one
             self._judge(mean + _WAKING * self.wide)
 
     def _judge(self, mean: float) -> None:
