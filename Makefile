@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint generate testbeds conformance node-tests test-fp16 test-big-endian test-image soak bench-setup bench
+.PHONY: demo test lint generate testbeds conformance node-tests test-fp16 test-big-endian test-vsock test-image soak bench-setup bench
 
 demo: .venv/base
 	$(BIN)/python examples/demo.py
@@ -37,6 +37,9 @@ test-fp16: .venv/dev
 
 test-big-endian: .venv/dev
 	$(BIN)/pytest -q -m testbed tests/bigendian
+
+test-vsock: .venv/dev
+	tools/with-vsock.sh NEED_VSOCK=1 $(BIN)/pytest -q -p no:cacheprovider tests/nnhal/test_vsock.py
 
 # Builds deploy/Dockerfile with buildah, and serves a model from it with podman. Needs root and apt.
 test-image: .venv/dev

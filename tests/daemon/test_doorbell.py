@@ -1,15 +1,19 @@
 """Repeating an execution through shared memory: every ring is run exactly once, however the two ends interleave."""
 
+import os
 import random
 import time
 
 import numpy as np
+import psutil
 import pytest
 
+from benchmarks.timing import neighbours
 from nnservice import errors
 from nnservice.memory import doorbell
 from nnservice.v1 import execution_pb2 as ex
 from tests import graphs
+from tests.daemons import eventually
 from tests.graphs import f32
 from tests.wire import Side, at
 
@@ -65,3 +69,14 @@ def test_answers_that_change_are_not_mistaken_for_the_last(client):
             if step % 50 < 10:
                 size = rng.choice([1, 1, 1, 2])
                 assert other.run([f32(*[step] * size)])["y"].tolist() == [step + 1] * size
+
+
+def test_answers_stay_right_beside_busy_processes_and_no_thread_stays_pinned(daemon, client):
+    model, cores = client.prepare(graphs.add(33)), os.sched_getaffinity(0)
+    with model.bind([f32(0)]) as execution, neighbours(min(len(cores), 4)):
+        for value in range(5000):
+            execution.inputs["x"][0] = value
+            execution.run()
+            assert execution.outputs["y"][0] == value + 33
+        threads = psutil.Process(daemon.worker_of(model)).threads()
+        eventually(lambda: all(os.sched_getaffinity(thread.id) == cores for thread in threads))

@@ -209,3 +209,12 @@ def test_the_thread_count_follows_whichever_is_faster():
     assert share_of_wide(1000, 2000) < 0.05  # a busy neighbour has come
     assert share_of_wide(1000, 600) > 0.95  # and gone
     assert share_of_wide(1000, 990) < 0.05  # not worth another core
+
+
+def test_threads_that_are_slow_to_settle_still_win():
+    race, wide_runs, in_a_row = Race(), 0, 0
+    for _ in range(5000):
+        in_a_row = in_a_row + 1 if race.wide else 0
+        wide_runs += race.wide
+        race.record(280_000 if not race.wide else 470_000 if in_a_row <= 8 else 160_000)
+    assert wide_runs > 4500

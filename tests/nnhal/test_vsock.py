@@ -1,6 +1,7 @@
 """The vsock listener, on the local CID alone. Few kernels offer that, so the bridge is also run behind TCP."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import sys
@@ -68,7 +69,8 @@ def bridged(request, start_daemon):
         with into_vsock(port) as target:
             yield start_daemon(*flags), target
     else:
-        pytest.skip("this kernel has no vsock loopback")
+        assert not os.environ.get("NEED_VSOCK")
+        pytest.skip("this kernel has no vsock loopback; `make test-vsock` boots one that has")
 
 
 def serve(*flags):

@@ -69,6 +69,20 @@ def test_narrowing_at_every_position_of_an_array(either_path, mode):
             )
 
 
+@pytest.mark.parametrize("mode", NARROWING)
+def test_narrowing_one_odd_value_among_ordinary_ones(either_path, mode):
+    for value, *results in NARROWED:
+        x = floats([0x3F800000] * 500 + [value] + [0] * 500)
+        assert bits(fp16.narrow(x, mode)).tolist() == [0x3C00] * 500 + [results[NARROWING.index(mode)]] + [0] * 500
+
+
+def test_f32tof16_mends_a_few_subnormals_as_it_does_many():
+    tiny = np.random.default_rng(1).integers(0x32000000, 0x39000000, 5000) | np.arange(5000) % 2 << 31
+    among_ones = np.ones((5000, 100), np.float32)
+    among_ones[:, 7] = floats(tiny)
+    assert np.array_equal(bits(fp16.narrow(among_ones, "f32tof16"))[:, 7], bits(fp16.narrow(floats(tiny), "f32tof16")))
+
+
 @pytest.mark.parametrize(("column", "mode"), [(0, "ieee"), (1, "f16tof32")])
 def test_widening_at_every_position_of_an_array(either_path, column, mode):
     for value, *results in WIDENED:
