@@ -4,12 +4,12 @@ import itertools
 import logging
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from nnservice.api.foreign import Protocol
 from nnservice.api.nnhal_peers import UNNAMED
+from nnservice.api.nnhal_tensors import CODES, TYPES, Tensor, argument, latest, pack_reply, parse_request, pb
 from nnservice.api.nnhal_tokens import Slot, Tokens
 from nnservice.api.routing import Context, deadline_of
 from nnservice.daemon.core import Daemon
@@ -18,36 +18,27 @@ from nnservice.daemon.prepared import Prepared
 from nnservice.daemon.source import Source
 from nnservice.errors import Error, InvalidArgument, NotFound, Unsupported
 from nnservice.memory.cancellation import Cancellation
-from nnservice.memory.lane import Terms
+from nnservice.memory.lane import NO_TERMS, Terms
 from nnservice.memory.sealed import MAIN, WEIGHTS
 from nnservice.memory.wire import Argument
-from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import ElementType
 from nnservice.v1.service_pb2 import ModelOptions
 
+SERVICE = pb.service
+
 log = logging.getLogger(__name__)
 
-pb = Protocol("nnhal")
-
-_T = ElementType
-_CODES = {
-    element: pb.DataTensor.DATA_TYPE.Value(name)
-    for name, element in {
-        "boolean": _T.BOOL, "bf16": _T.BFLOAT16, "f16": _T.FLOAT16, "f32": _T.FLOAT32, "f64": _T.FLOAT64,
-        "i8": _T.INT8, "i16": _T.INT16, "i32": _T.INT32, "i64": _T.INT64,
-        "u8": _T.UINT8, "u16": _T.UINT16, "u32": _T.UINT32, "u64": _T.UINT64,
-    }.items()
-}  # fmt: skip
-_TYPES = {code: element for element, code in _CODES.items()}
 _SUFFIXES = {MAIN: "xml", WEIGHTS: "bin"}
 _REMEMBERED_WITHDRAWALS = 4096
 
 _DONE: bytes = pb.ReplyStatus(status=True).SerializeToString()
 # The driver gives up on a server that answers with no tensor, and would copy one that is named like an output.
-_PENDING = pb.ReplyDataTensors(data_tensors=[pb.DataTensor(node_name="pending")]).SerializeToString()
+_PENDING: bytes = pb.ReplyDataTensors(data_tensors=[pb.DataTensor(node_name="pending")]).SerializeToString()
 
 
 class Detection:
+    UNPARSED = ("getInferResult",)
+
     def __init__(self, daemon: Daemon) -> None:
         self._daemon, self._tokens = daemon, Tokens(daemon)
         self._withdrawn = deque[int](maxlen=_REMEMBERED_WITHDRAWALS)
@@ -79,11 +70,11 @@ class Detection:
                 self._withdrawn.remove(token)
         return _DONE
 
-    def getInferResult(self, request: Any, context: Context) -> Any:
-        peer, token = context.peer(), request.token.data
+    def getInferResult(self, message: bytes, context: Context) -> bytes:
+        peer, (token, given) = context.peer(), parse_request(message)
         with self._daemon.admit(), _reported(peer, token):
-            model = self._tokens.model(peer, token) or self._load_again(peer, token, request, context)
-            tensors = _latest(request.data_tensors, len(model.signature.inputs))
+            model = self._tokens.model(peer, token) or self._load_again(peer, token, given, context)
+            tensors = latest(given, len(model.signature.inputs))
             return _PENDING if tensors is None else self._run(model, tensors, context)
 
     def _receive(self, file: str, chunks: Iterator[Any], context: Context) -> bytes:
@@ -114,16 +105,16 @@ class Detection:
                 source = _take_upload(before, {MAIN, WEIGHTS}, token)
             slot.content = model = self._daemon.models.prepare(source, options, slot.lease, deadline_of(context))
             for spec in (*model.signature.inputs, *model.signature.outputs):
-                if spec.type not in _CODES:
+                if spec.type not in CODES:
                     raise Unsupported(f"tensor {spec.name!r} is {spec.type}, which nn-hal's protocol cannot carry")
         return model
 
-    def _load_again(self, peer: str, token: int, request: Any, context: Context) -> Prepared:
+    def _load_again(self, peer: str, token: int, tensors: Sequence[Tensor], context: Context) -> Prepared:
         """On the unix socket a model's files stay until it is released, so it outlasts idling and our restarts."""
         if peer != UNNAMED or token in self._withdrawn:
             raise NotFound(f"no model is loaded for token {token} on this connection")
-        plain = (_T.FLOAT32, _T.FLOAT16, _T.INT32)
-        quantized = any(_TYPES.get(tensor.data_type) not in plain for tensor in request.data_tensors)
+        plain = (ElementType.FLOAT32, ElementType.FLOAT16, ElementType.INT32)
+        quantized = any(TYPES.get(tensor.header.data_type) not in plain for tensor in tensors)
         return self._load(peer, token, quantized, context)
 
     def _read_files(self, source: Source, token: int) -> None:
@@ -134,24 +125,14 @@ class Detection:
                 self._daemon.models.make_room(size)
                 source.add_range(file, fd, 0, size)
 
-    def _run(self, model: Prepared, tensors: Sequence[Any], context: Context) -> Any:
-        specs, data = model.signature, [tensor.data for tensor in tensors]
-        inputs = tuple(map(_argument, specs.inputs, tensors, map(len, data)))
-        outputs = tuple(Argument(spec.type) for spec in specs.outputs)
-        cancellation = Cancellation()
+    def _run(self, model: Prepared, tensors: Sequence[Tensor], context: Context) -> bytes:
+        inputs = tuple(map(argument, model.signature.inputs, tensors))
+        outputs = tuple(Argument(spec.type) for spec in model.signature.outputs)
+        cancellation, deadline = Cancellation(), deadline_of(context)
         context.add_callback(cancellation.cancel)
-        terms, reply = Terms(deadline_of(context)), pb.ReplyDataTensors()
-        with self._daemon.relay.execute(
-            model, inputs, outputs, [[each] for each in data], terms=terms, cancellation=cancellation
-        ) as layout:
-            for index, (output, memory) in enumerate(zip(layout.result.outputs, layout.outputs, strict=True)):
-                reply.data_tensors.add(
-                    node_name=str(index),
-                    data=bytes(memory or b""),
-                    tensor_shape=output.shape,
-                    data_type=_CODES[outputs[index].type],
-                )
-        return reply
+        data, terms = [[tensor.data] for tensor in tensors], NO_TERMS if deadline is None else Terms(deadline)
+        with self._daemon.relay.execute(model, inputs, outputs, data, terms=terms, cancellation=cancellation) as layout:
+            return pack_reply(layout)
 
 
 @contextmanager
@@ -171,31 +152,3 @@ def _take_upload(slot: Slot | None, files: set[str], token: int) -> Source:
         raise InvalidArgument(f"this call must follow the whole {sent} of token {token}, on the same connection")
     slot.content = None
     return source
-
-
-def _latest(tensors: Iterable[Any], count: int) -> list[Any] | None:
-    """This execution's inputs in order, or None while some are still to come.
-
-    The driver calls after adding each input. After an output of the wrong size it does not clear its request, so a
-    name that comes again starts another execution.
-    """
-    names = [str(index) for index in range(count)]
-    known, latest = set(names), dict[str, Any]()
-    for tensor in tensors:
-        if (name := tensor.node_name) not in known:
-            raise InvalidArgument(f"there is no input {name[:80]!r}; the model has {count}, named by position from '0'")
-        if name in latest:
-            latest.clear()
-        latest[name] = tensor
-    return [latest[name] for name in names] if len(latest) == count else None
-
-
-def _argument(spec: TensorSpec, tensor: Any, length: int) -> Argument:
-    code, shape = tensor.data_type, tuple(tensor.tensor_shape)
-    if code not in _TYPES:
-        kinds = pb.DataTensor.DATA_TYPE
-        name = kinds.Name(code) if code in kinds.values() else code
-        raise InvalidArgument(f"input {tensor.node_name} has data type {name}, but the model takes {spec}")
-    if min(shape, default=0) < 0:
-        raise InvalidArgument(f"input {tensor.node_name} has a negative extent, but the model takes {spec}")
-    return Argument(_TYPES[code], shape, length)

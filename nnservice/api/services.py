@@ -20,7 +20,7 @@ from nnservice.daemon.repository import Repository
 def add_services(server: grpc.Server, daemon: Daemon, metrics: Metrics, shortcut: Shortcut | None) -> None:
     edges = [
         (native.SERVICE, native.Native(daemon)),
-        (nnhal.pb.service, nnhal.Detection(daemon)),
+        (nnhal.SERVICE, nnhal.Detection(daemon)),
         (open_inference.SERVICE, open_inference.OpenInference(daemon, Repository(daemon))),
     ]
     for service, edge in edges:

@@ -1,11 +1,13 @@
 """One driver's calls, by socket and by TCP."""
 
 import os
+import random
 
 import ml_dtypes
 import numpy as np
 import pytest
 
+from nnservice.api.nnhal_tensors import parse_request
 from tests.graphs import f32
 from tests.nnhal import models
 from tests.nnhal.driver import CHUNK, DATA_TYPES, Driver, chunks, pb, tensor, token
@@ -227,3 +229,18 @@ def test_only_regular_files_beside_the_socket_are_read(daemon, driver, tmp_path,
 
     with refused(code, cause):
         driver.loadModel(token(0))
+
+
+def test_a_request_is_taken_apart_as_protobuf_would():
+    rng = random.Random(0)
+    for _ in range(200):
+        sizes = rng.choices([0, 5, 200, 40_000], k=rng.randrange(4))
+        sent = [pb.DataTensor(data=rng.randbytes(size), node_name=str(size), tensor_shape=[size]) for size in sizes]
+        fields = [pb.RequestDataTensors(data_tensors=[each]).SerializeToString() for each in sent]
+        for other in pb.RequestDataTensors(token={"data": 7}).SerializeToString(), rng.choice([b"", b"\x78\x01"]):
+            fields.insert(rng.randrange(len(fields) + 1), other)  # the second is a field that we do not know
+
+        number, tensors = parse_request(b"".join(fields))
+
+        assert number == 7
+        assert [(header.node_name, bytes(data)) for header, data in tensors] == [(t.node_name, t.data) for t in sent]

@@ -14,7 +14,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from tritonclient.grpc import model_config_pb2, service_pb2
 
 from nnservice import Client
-from nnservice.api.open_inference.framing import field_head, parse_request
+from nnservice.api.framing import field_head
+from nnservice.api.open_inference.protocol import parse_request
 from nnservice.api.open_inference.protocol import pb as ours
 from tests.daemons import eventually
 from tests.graphs import FOREVER, f32

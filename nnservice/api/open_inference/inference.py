@@ -5,9 +5,9 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from nnservice.api.open_inference.framing import field_head, parse_request
+from nnservice.api.framing import field_head
 from nnservice.api.open_inference.plan import REGION, Plan
-from nnservice.api.open_inference.protocol import pb, raw_contents
+from nnservice.api.open_inference.protocol import parse_request, pb, raw_contents
 from nnservice.api.open_inference.regions import Region, Regions
 from nnservice.api.open_inference.statistics import Statistics
 from nnservice.daemon.core import Daemon

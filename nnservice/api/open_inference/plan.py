@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from nnservice.api.open_inference.framing import field_head
+from nnservice.api.framing import field_head
 from nnservice.api.open_inference.protocol import datatype, pb, read_parameters
 from nnservice.api.open_inference.regions import Region, Regions
 from nnservice.api.open_inference.statistics import Statistics

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from nnservice.api.foreign import Protocol
+from nnservice.api.framing import split
 from nnservice.errors import InvalidArgument, Unsupported
 from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import Bytes, ElementType, encode
@@ -42,6 +43,15 @@ def datatype(spec: TensorSpec) -> str:
     if spec.type not in _DATATYPES:
         raise Unsupported(f"{spec.name!r} is {spec}, and the Open Inference Protocol has no such datatype")
     return _DATATYPES[spec.type][0]
+
+
+def parse_request(message: bytes) -> tuple[Any, list[Bytes]]:
+    """A ModelInferRequest without its raw_input_contents, and those."""
+    rest, data = split(message, pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER)
+    request = pb.ModelInferRequest.FromString(rest)
+    data += request.raw_input_contents[:]
+    request.ClearField("raw_input_contents")
+    return request, data
 
 
 def raw_contents(tensor: Any) -> Bytes:

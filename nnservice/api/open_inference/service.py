@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from nnservice import __version__
-from nnservice.api.open_inference.framing import parse_request
 from nnservice.api.open_inference.inference import Inference
-from nnservice.api.open_inference.protocol import datatype, pb, read_parameters
+from nnservice.api.open_inference.protocol import datatype, parse_request, pb, read_parameters
 from nnservice.api.routing import Context, deadline_of
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.quota import Quota

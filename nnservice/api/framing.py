@@ -1,12 +1,8 @@
 """Tensors in and out of protobuf's wire format without the two copies that a message would make of each."""
 
-from typing import Any
-
-from nnservice.api.open_inference.protocol import pb
 from nnservice.numerics.elements import Bytes
 
 _BYTES = 2  # the wire type of anything that has a length
-_RAW_INPUT = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | _BYTES
 _WORTH_SPLITTING = 1 << 15
 _MAX_FIELDS = 1024
 
@@ -20,17 +16,14 @@ def field_head(number: int, length: int) -> bytes:
     return bytes([*head, length])
 
 
-def parse_request(message: bytes) -> tuple[Any, list[Bytes]]:
-    """A ModelInferRequest without its raw_input_contents, and those."""
-    rest, data = _split(memoryview(message)) if len(message) > _WORTH_SPLITTING else (message, [])
-    request = pb.ModelInferRequest.FromString(rest)
-    data += request.raw_input_contents[:]
-    request.ClearField("raw_input_contents")
-    return request, data
+def split(whole: Bytes, number: int) -> tuple[bytes, list[Bytes]]:
+    """The rest of a message, and views of the first values of one field. The rest may hold more of them.
 
-
-def _split(message: memoryview) -> tuple[bytes, list[Bytes]]:
-    """From the first thing that is not a plain, whole field, all is left to protobuf."""
+    A small message is left to protobuf, and so is all from the first thing that is not a plain, whole field.
+    """
+    if len(whole) <= _WORTH_SPLITTING:
+        return bytes(whole), []
+    message = memoryview(whole)
     kept, data, at = list[Bytes](), list[Bytes](), 0
     for _ in range(_MAX_FIELDS):
         head = message[at : at + 6]
@@ -41,7 +34,7 @@ def _split(message: memoryview) -> tuple[bytes, list[Bytes]]:
         end = start + sum((byte & 127) << 7 * place for place, byte in enumerate(head[1 : last + 1]))
         if end > len(message):
             break
-        if head[0] == _RAW_INPUT:
+        if head[0] >> 3 == number:
             data.append(message[start:end])
         else:
             kept.append(message[at:end])
