@@ -76,7 +76,8 @@ class _Habit:
     def read(self, reply: bytes) -> Answer | None:
         if (tensors := self._reply.tensors_of(reply)) is None:
             return None
-        return self._result, [decode(bytearray(data), *output) for data, output in zip(tensors, self._outputs)]  # noqa: B905
+        pairs = zip(tensors, self._outputs, strict=True)
+        return self._result, [decode(bytearray(data), *output) for data, output in pairs]
 
 
 class RemoteRunner:

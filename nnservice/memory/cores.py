@@ -4,12 +4,10 @@ import contextlib
 import ctypes
 import os
 
-_current = ctypes.CDLL(None).sched_getcpu
-
 
 def change_core() -> None:
     """Move the calling thread to any other core. The scheduler remains free to move it again."""
     allowed = os.sched_getaffinity(os.getpid())
     with contextlib.suppress(OSError):  # there may be no other
-        os.sched_setaffinity(0, allowed - {_current()})
+        os.sched_setaffinity(0, allowed - {ctypes.CDLL(None).sched_getcpu()})
         os.sched_setaffinity(0, allowed)
