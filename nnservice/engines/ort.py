@@ -32,6 +32,8 @@ _FATAL_ONLY = 4  # every failure is raised, so logging it too is noise
 _GRAPH, _WEIGHTS = "graph", "data0"
 # One turns 1 / x * y into y / x for integers too. The other drops an Expand from an extent of 1 to 0.
 _UNSOUND = {"DivMulFusion", "ExpandElimination"}
+# This one makes int8 models faster, but breaks a QuantizeLinear that names its type, as those of other optimisers do.
+_TO_UNSIGNED, _STALE_TYPE = "QDQS8ToU8Transformer", "does not match y_zero_point type"
 
 ort.set_default_logger_severity(_FATAL_ONLY)
 
@@ -86,9 +88,19 @@ def _load(source: _Loadable, options: Options, settings: Any) -> Any:
     if source.data:
         views = list(source.data.values())
         settings.add_external_initializers_from_files_in_memory(list(source.data), views, list(map(len, views)))
-    try:
+
+    def initialized(disabled: set[str]) -> Any:
         session = ort.InferenceSession(settings, source.graph, isinstance(source.graph, str), False)
-        session.initialize_session(list(chosen), list(chosen.values()), _UNSOUND)
+        session.initialize_session(list(chosen), list(chosen.values()), disabled)
+        return session
+
+    try:
+        try:
+            session = initialized(_UNSOUND)
+        except Exception as error:
+            if _STALE_TYPE not in str(error):
+                raise
+            session = initialized(_UNSOUND | {_TO_UNSIGNED})
     except Exception as error:
         raise explain(error, InvalidModel, "ONNX Runtime refuses the model") from None
     if session.get_providers()[0] != next(iter(chosen)):

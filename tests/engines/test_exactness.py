@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from nnservice.engines import saturation
 from tests.engines.models import load, parse
 
 # 64 products of the largest values. Kernels that saturate get half the sum, or less.
@@ -53,3 +54,21 @@ def test_eight_bit_weights_do_not_coarsen_float_activations(engine):
     x = np.linspace(0, 1, 256, dtype=np.float32).reshape(4, 64) ** 4
     (y,) = load(parse(text, w=ROWS, **CONSTANTS), engine=engine).run([x])
     np.testing.assert_allclose(y, x.astype(float) @ ROWS, rtol=1e-6)
+
+
+@pytest.mark.parametrize("vnni", [False, True])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Transpose(a) b = DequantizeLinear(w, s, int8_0) c = MatMul(t, b)",
+        "b = DequantizeLinear(w, s, int8_0) t = Transpose(b) c = MatMul(t, a)",
+        "q = QuantizeLinear<output_dtype=3>(a, s, int8_0) t = DequantizeLinear(q, s, int8_0) c = MatMul(t, t)",
+    ],
+)
+def test_signed_values_that_are_quantised_again_stay_on_onnxruntime(monkeypatch, body, vnni):
+    """The values are too small to saturate, so any CPU can take the path of either kind."""
+    monkeypatch.setattr(saturation, "saturates", lambda: not vnni)
+    nodes = f"a = DequantizeLinear(x, s, int8_0) {body} y = QuantizeLinear(c, s, int8_0)"
+    session = load(parse(f"(int8[2,2] x, int8[2,2] w) => (int8[2,2] y) {{ {nodes} }}", **CONSTANTS))
+    x = np.array([[1, -2], [-2, 3]], np.int8)
+    assert (session.engine, session.run([x, x])[0].tolist()) == ("onnxruntime", [[5, -8], [-8, 13]])
