@@ -21,9 +21,10 @@ _EVIDENCE = 3  # runs worth widening before the wide session is built, and 20 ms
 _EVIDENCE_TIME = 20_000_000
 _MARGIN = 0.92  # many threads must be clearly faster to be worth their cores
 _CLEAR = 0.7  # a lead that is not luck
-_WAKING = 30_000  # ns that a wide run adds outside the engine, since its client sleeps instead of polling
+_WAKING = 25_000  # ns that a wide run adds outside the engine, since its client sleeps instead of polling
 _LAP = 4_000_000  # ns; the scheduler takes about as long to give each of an engine's threads a core
 _TRIAL = 2  # laps; the first finds cold caches
+_ESTABLISHED = 12  # runs in the lead, over at least four laps
 _LONGEST_INTERVAL = 64  # in trials
 
 
@@ -41,32 +42,35 @@ class Race:
         """How the present lap is run."""
         self._leader = True
         self._times = [0.0, 0.0]
-        self._runs = self._spent = 0
+        self._runs = self._spent = self._wide_lead = 0
         self._interval, self._countdown = 1, _TRIAL
 
     def record(self, elapsed: int) -> None:
         self._runs += 1
         self._spent += elapsed
         if self._spent >= _LAP:
-            mean, self._runs, self._spent = self._spent / max(1, self._runs), 0, 0
+            runs, spent, self._runs, self._spent = max(1, self._runs), self._spent, 0, 0
+            mean = spent / runs
             if self.wide and 0 < self._times[False] < mean < _LAP:
                 change_core()  # most likely, one of the engine's threads was woken on this one
-            self._judge(mean + _WAKING * self.wide)
+            self._judge(mean + _WAKING * self.wide, runs)
 
-    def _judge(self, mean: float) -> None:
+    def _judge(self, mean: float, runs: int) -> None:
         times, wide = self._times, self.wide
         # A stall may be chance, so it counts for at most a doubling; a fast lap of the loser is believed at once.
         if not times[wide] or (mean < times[wide] and wide != self._leader):
             times[wide] = mean
         else:
             times[wide] += (min(mean, 2 * times[wide]) - times[wide]) / 4
-        if self._leader != (leader := times[True] <= _MARGIN * times[False]):
-            self._leader, self._interval, self._countdown = leader, 1, _TRIAL  # it may have been luck, so look soon
-        elif self._countdown == -_TRIAL:
-            # Only a slower wide lap could undo so clear a lead, and that shows without a trial.
-            growth = 8 if times[True] < _CLEAR * times[False] else 2
-            self._interval = min(growth * self._interval, _LONGEST_INTERVAL)
+        leader = times[True] <= _MARGIN * times[False]
+        if leader != self._leader or self._countdown == -_TRIAL:
+            if not leader and self._wide_lead >= _ESTABLISHED:  # a short lead ends as luck does; a long one may return
+                self._interval = 1
+            else:  # only a slower wide lap could undo a clear lead, and that shows without a trial
+                growth = 8 if self._leader and times[True] < _CLEAR * times[False] else 2
+                self._interval = min(growth * self._interval, _LONGEST_INTERVAL)
             self._countdown = self._interval * _TRIAL
+        self._leader, self._wide_lead = leader, self._wide_lead + min(runs, _ESTABLISHED // 4) if leader else 0
         self._countdown -= 1
         self.wide = leader != (self._countdown < 0)
 

@@ -1,6 +1,7 @@
 """Deadlines, priorities, preferences, queues, batches and the cap on workers."""
 
 import os
+import random
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
@@ -218,3 +219,11 @@ def test_threads_that_are_slow_to_settle_still_win():
         wide_runs += race.wide
         race.record(280_000 if not race.wide else 470_000 if in_a_row <= 8 else 160_000)
     assert wide_runs > 4500
+
+
+def test_lucky_wide_runs_beside_a_neighbour_do_not_keep_the_question_open():
+    race, rng, choices = Race(), random.Random(0), []
+    for _ in range(400):
+        choices.append(race.wide)
+        race.record(1_000_000 * (rng.choice([7, 10, 14, 14]) if race.wide else 10))
+    assert sum(choices[100:]) < 30
