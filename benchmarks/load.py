@@ -94,7 +94,7 @@ def neighbours(arena: Arena, results: Results) -> None:
             # The models have settled on an idle machine, and must now notice by themselves that it no longer is.
             with timing.neighbours(1):
                 timing.interleave({key: calls[key] for key in ("auto", "default")}, seconds=0.4, rounds=1, busy=1)
-                times = timing.medians(calls, seconds=0.3, rounds=3, busy=1)
+                times = timing.medians(calls, seconds=0.4, rounds=8, busy=1)
         row(work, 1, times)
         results.within(f"{work.title} beside a busy process", times["auto"], times["threads=1"], 1.2, "`threads=1`")
 
