@@ -12,7 +12,7 @@ from nnservice.daemon.prepared import Prepared
 from nnservice.errors import InvalidArgument, LeaseLost, ResourceExhausted, UnknownModel
 from nnservice.memory import outline
 from nnservice.memory.cancellation import Cancellation
-from nnservice.memory.lane import NO_TERMS, Terms
+from nnservice.memory.lane import NO_TERMS, Terms, until
 from nnservice.memory.layout import Layout
 from nnservice.memory.outline import Outline, Outlines
 from nnservice.memory.sealed import CHUNK
@@ -81,11 +81,10 @@ class Executions:
         """The replies to a step that differs from an earlier one only in its data, and none to any other."""
         if known := self._habits.recognise(step):
             (plan, worker_reply, reply), tensors = known
-            terms = NO_TERMS if deadline is None else Terms(deadline)
             with self._daemon.admit():
                 try:
                     if (model := self._daemon.models.find(plan.model)).signature is plan.signature:
-                        with self._run(model, plan, list(zip(tensors)), lease, terms, cancel) as layout:
+                        with self._run(model, plan, list(zip(tensors)), lease, until(deadline), cancel) as layout:
                             if layout.reply == worker_reply:
                                 return [reply.fill(plan.data(layout))]
                             return list(_replies(plan, layout))
@@ -94,8 +93,8 @@ class Executions:
         return ()
 
     def _remember(self, request: service_pb2.ExecuteRequest, plan: Plan, layout: Layout) -> None:
-        lengths = list(map(len, plan.data(layout)))
         if layout.staged_bytes <= outline.LARGEST and request.ByteSize() <= outline.LARGEST:
+            lengths = list(map(len, plan.data(layout)))
             habit = _Habit(plan, layout.reply, outline.of_result(plan.result(layout), lengths))
             self._habits.remember(outline.of_request(request), habit)
 

@@ -18,7 +18,7 @@ from nnservice.daemon.prepared import Prepared
 from nnservice.daemon.source import Source
 from nnservice.errors import Error, InvalidArgument, NotFound, Unsupported
 from nnservice.memory.cancellation import Cancellation
-from nnservice.memory.lane import NO_TERMS, Terms
+from nnservice.memory.lane import until
 from nnservice.memory.sealed import MAIN, WEIGHTS
 from nnservice.memory.wire import Argument
 from nnservice.numerics.elements import ElementType
@@ -128,9 +128,9 @@ class Detection:
     def _run(self, model: Prepared, tensors: Sequence[Tensor], context: Context) -> bytes:
         inputs = tuple(map(argument, model.signature.inputs, tensors))
         outputs = tuple(Argument(spec.type) for spec in model.signature.outputs)
-        cancellation, deadline = Cancellation(), deadline_of(context)
+        cancellation = Cancellation()
         context.add_callback(cancellation.cancel)
-        data, terms = [[tensor.data] for tensor in tensors], NO_TERMS if deadline is None else Terms(deadline)
+        data, terms = [[tensor.data] for tensor in tensors], until(deadline_of(context))
         with self._daemon.relay.execute(model, inputs, outputs, data, terms=terms, cancellation=cancellation) as layout:
             return pack_reply(layout)
 

@@ -85,12 +85,11 @@ class Stub:
         else:
             self.channel = grpc.insecure_channel(self._address, options)
         for method in _SERVICE.methods:
+            parse = None if method.name in _UNPARSED else GetMessageClass(method.output_type).FromString
             self.methods[method.name] = getattr(self.channel, call_kind(method))(
                 f"/{_SERVICE.full_name}/{method.name}",
                 request_serializer=serialize,
-                response_deserializer=None
-                if method.name in _UNPARSED
-                else GetMessageClass(method.output_type).FromString,
+                response_deserializer=parse,
             )
 
 

@@ -55,6 +55,11 @@ class Terms(NamedTuple):
 NO_TERMS = Terms()
 
 
+def until(deadline: float | None) -> Terms:
+    """Without a deadline this is NO_TERMS itself, which lanes look for to take their shortest way."""
+    return NO_TERMS if deadline is None else Terms(deadline)
+
+
 def _nanoseconds(seconds: float) -> int:
     return max(1, round(min(seconds, 1e9) * 1e9))
 

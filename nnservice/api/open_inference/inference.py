@@ -15,7 +15,7 @@ from nnservice.daemon.repository import Repository, Served
 from nnservice.errors import InvalidArgument, NotFound, ResourceExhausted
 from nnservice.memory import outline
 from nnservice.memory.cancellation import Cancellation
-from nnservice.memory.lane import NO_TERMS, Terms
+from nnservice.memory.lane import until
 from nnservice.memory.outline import Outline, Outlines
 from nnservice.numerics.elements import Bytes
 
@@ -115,7 +115,7 @@ class Inference:
                 plan.outputs,
                 [None if source is None else (data[source],) for source in plan.sources],
                 lease=self.regions.lease,
-                terms=NO_TERMS if deadline is None else Terms(deadline),
+                terms=until(deadline),
                 nice=plan.nice,
                 cancellation=cancellation,
             ) as layout:
