@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from nnservice.api.guard import caller
 from nnservice.api.native_execution import Executions, require
 from nnservice.api.routing import Context, deadline_of
+from nnservice.channel.cancellation import Cancellation
+from nnservice.channel.wire import LEASE_KEY, UNKNOWN_LEASE_KEY, pack_error
 from nnservice.daemon import buffers
 from nnservice.daemon.cache import check_token
 from nnservice.daemon.core import Daemon
@@ -13,8 +15,6 @@ from nnservice.daemon.leases import ANONYMOUS, Lease, check_priority
 from nnservice.daemon.quota import Quota
 from nnservice.daemon.source import Source
 from nnservice.errors import Error, InvalidArgument
-from nnservice.memory.cancellation import Cancellation
-from nnservice.memory.wire import LEASE_KEY, UNKNOWN_LEASE_KEY, pack_error
 from nnservice.v1 import execution_pb2
 from nnservice.v1 import service_pb2 as pb
 

@@ -6,15 +6,15 @@ from time import monotonic
 from typing import NamedTuple
 
 from nnservice.api.native_plan import Plan
+from nnservice.channel import outline
+from nnservice.channel.burst import DEFAULT_OPTIONS, RunOptions, until
+from nnservice.channel.cancellation import Cancellation
+from nnservice.channel.layout import Layout
+from nnservice.channel.outline import Outline, Outlines
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.leases import Lease
 from nnservice.daemon.prepared import Prepared
 from nnservice.errors import InvalidArgument, LeaseLost, ResourceExhausted, UnknownModel
-from nnservice.memory import outline
-from nnservice.memory.cancellation import Cancellation
-from nnservice.memory.lane import NO_TERMS, Terms, until
-from nnservice.memory.layout import Layout
-from nnservice.memory.outline import Outline, Outlines
 from nnservice.memory.sealed import CHUNK
 from nnservice.v1 import execution_pb2 as pb
 from nnservice.v1 import service_pb2
@@ -125,7 +125,7 @@ class Executions:
         plan: Plan,
         data: Sequence[Iterable[bytes]],
         lease: Lease | None,
-        terms: Terms,
+        terms: RunOptions,
         cancel: Cancellation,
     ) -> AbstractContextManager[Layout]:
         return self._daemon.relay.execute(
@@ -160,10 +160,10 @@ def _chunks(steps: Steps, length: int) -> Iterator[bytes]:
         yield data
 
 
-def _terms(control: pb.Control, deadline: float | None) -> Terms:
+def _terms(control: pb.Control, deadline: float | None) -> RunOptions:
     if control.alone or control.fenced:
         raise InvalidArgument("`alone` and `fenced` are for burst channels only")
     if control.timeout_ns:
         deadline = min(monotonic() + control.timeout_ns / 1e9, deadline or float("inf"))
-    terms = Terms(deadline, control.loop_timeout_ns / 1e9 or None, control.measure, control.bind_only)
-    return NO_TERMS if terms == NO_TERMS else terms
+    terms = RunOptions(deadline, control.loop_timeout_ns / 1e9 or None, control.measure, control.bind_only)
+    return DEFAULT_OPTIONS if terms == DEFAULT_OPTIONS else terms

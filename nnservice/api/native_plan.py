@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from nnservice.channel.layout import Layout
+from nnservice.channel.wire import OMITTED, STAGED, Argument, Rounding, unpack_type
 from nnservice.errors import InvalidArgument
-from nnservice.memory.layout import Layout
-from nnservice.memory.wire import OMITTED, STAGED, Argument, Rounding, unpack_type
 from nnservice.model.signature import Signature, TensorSpec, positions_of
 from nnservice.v1 import execution_pb2 as pb
 from nnservice.v1 import service_pb2

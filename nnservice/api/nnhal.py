@@ -12,15 +12,15 @@ from nnservice.api.nnhal_peers import UNNAMED
 from nnservice.api.nnhal_tensors import CODES, TYPES, Tensor, argument, latest, pack_reply, parse_request, pb
 from nnservice.api.nnhal_tokens import Slot, Tokens
 from nnservice.api.routing import Context, deadline_of
+from nnservice.channel.burst import until
+from nnservice.channel.cancellation import Cancellation
+from nnservice.channel.wire import Argument
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.pools import open_beneath
 from nnservice.daemon.prepared import Prepared
 from nnservice.daemon.source import Source
 from nnservice.errors import Error, InvalidArgument, NotFound, Unsupported
-from nnservice.memory.cancellation import Cancellation
-from nnservice.memory.lane import until
 from nnservice.memory.sealed import MAIN, WEIGHTS
-from nnservice.memory.wire import Argument
 from nnservice.numerics.elements import ElementType
 from nnservice.v1.service_pb2 import ModelOptions
 

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from nnservice.api.foreign import Protocol
 from nnservice.api.framing import field_head, split
+from nnservice.channel.layout import Layout
+from nnservice.channel.wire import Argument
 from nnservice.errors import InvalidArgument
-from nnservice.memory.layout import Layout
-from nnservice.memory.wire import Argument
 from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import Bytes, ElementType
 

@@ -11,8 +11,8 @@ from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
 from nnservice import errors
+from nnservice.channel.wire import ERROR_KEY, call_kind, pack_error, serialize
 from nnservice.daemon.metrics import Metrics
-from nnservice.memory.wire import ERROR_KEY, call_kind, pack_error, serialize
 
 log = logging.getLogger(__name__)
 

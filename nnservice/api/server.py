@@ -18,11 +18,11 @@ from nnservice.api.probes import serve_probes
 from nnservice.api.services import add_services
 from nnservice.api.side import SideSocket
 from nnservice.api.threads import Threads
+from nnservice.channel.wire import SIDE_SUFFIX
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.metrics import Metrics
 from nnservice.daemon.settings import Settings
 from nnservice.errors import InvalidArgument, Unavailable
-from nnservice.memory.wire import SIDE_SUFFIX
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from nnservice.api.routing import routes
 from nnservice.api.unary import Shortcut
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.metrics import Metrics
-from nnservice.daemon.repository import Repository
+from nnservice.daemon.repository.repository import Repository
 
 
 def add_services(server: grpc.Server, daemon: Daemon, metrics: Metrics, shortcut: Shortcut | None) -> None:

@@ -6,12 +6,12 @@ import struct
 import threading
 from time import sleep
 
+from nnservice.channel import packets
+from nnservice.channel.wire import pack_error
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.leases import Lease
 from nnservice.errors import Error, InvalidArgument
-from nnservice.memory import packets
 from nnservice.memory.pool import storage_error
-from nnservice.memory.wire import pack_error
 from nnservice.v1 import side_pb2 as pb
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid

@@ -13,7 +13,7 @@ from nnservice import engines
 from nnservice.cli import printable
 from nnservice.client.source import load
 from nnservice.engines.catalogue import Format
-from nnservice.engines.onnx_model import OnnxModel
+from nnservice.engines.onnx.model import OnnxModel
 from nnservice.memory.sealed import Files
 from nnservice.model.signature import TensorSpec
 

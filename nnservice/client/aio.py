@@ -8,6 +8,9 @@ from typing import Any, Generic, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
+from nnservice.channel.burst import RunOptions
+from nnservice.channel.cancellation import Cancellation
+from nnservice.channel.layout import Layout
 from nnservice.client.arguments import Conversions, Inputs, Outputs
 from nnservice.client.client import Client
 from nnservice.client.connection import MAX_AT_ONCE, Connection
@@ -18,9 +21,6 @@ from nnservice.client.model import PreparedModel, Result
 from nnservice.client.pools import Buffer, Handle, Pool
 from nnservice.client.subject import Replaced
 from nnservice.client.terms import Timing, terms_of
-from nnservice.memory.cancellation import Cancellation
-from nnservice.memory.lane import Terms
-from nnservice.memory.layout import Layout
 from nnservice.numerics.elements import Array
 from nnservice.v1 import service_pb2 as pb
 
@@ -56,7 +56,7 @@ async def _readable(fd: int) -> None:
         loop.remove_reader(fd)
 
 
-async def _exchange(connection: Connection, runner: LocalRunner, layout: Layout, terms: Terms) -> None:
+async def _exchange(connection: Connection, runner: LocalRunner, layout: Layout, terms: RunOptions) -> None:
     reply = None
     try:
         if runner.try_send(layout, terms):
@@ -151,7 +151,7 @@ class AsyncModel(_Awaited[PreparedModel]):
         async with self._room:
             return await self._run(inputs, outputs, convert, terms)
 
-    async def _run(self, inputs: Inputs, outputs: Outputs, convert: Conversions, terms: Terms) -> dict[str, Any]:
+    async def _run(self, inputs: Inputs, outputs: Outputs, convert: Conversions, terms: RunOptions) -> dict[str, Any]:
         model = self.sync
         runner = model._take_runner()
         try:

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from nnservice.channel.layout import Arguments
+from nnservice.channel.wire import OMITTED, STAGED, Argument, Rounding
 from nnservice.client.casting import as_array, cast
 from nnservice.client.connection import Connection
 from nnservice.client.pools import Buffer, Region
 from nnservice.errors import InvalidArgument, NotFound, OutputInsufficientSize
-from nnservice.memory.layout import Arguments
 from nnservice.memory.pool import Span, check_spans
-from nnservice.memory.wire import OMITTED, STAGED, Argument, Rounding
 from nnservice.model.signature import Signature, TensorSpec, index_of
 from nnservice.numerics.elements import Array, ElementType, encode
 from nnservice.v1 import execution_pb2 as pb

@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 import grpc
 
+from nnservice.channel import packets
+from nnservice.channel.burst import time_left
+from nnservice.channel.wire import LEASE_KEY, UNKNOWN_LEASE_KEY
 from nnservice.client.credentials import Security
 from nnservice.client.leases import HeldLease, SideLease
 from nnservice.client.stub import Stub, socket_path, translate
 from nnservice.errors import Error, InvalidArgument, LeaseLost, PermissionDenied, ResourceExhausted, Unavailable
-from nnservice.memory import packets
-from nnservice.memory.lane import time_left
-from nnservice.memory.wire import LEASE_KEY, UNKNOWN_LEASE_KEY
 from nnservice.v1 import service_pb2 as pb
 from nnservice.v1 import side_pb2
 

@@ -11,6 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nnservice.channel import packets
+from nnservice.channel.burst import RunOptions, time_left
 from nnservice.client.arguments import Conversions, Place, Request
 from nnservice.client.casting import cast
 from nnservice.client.local import LocalRunner
@@ -19,8 +21,7 @@ from nnservice.client.pools import Handle, Region
 from nnservice.client.remote import RemoteRunner
 from nnservice.client.terms import Timing, deadline_of
 from nnservice.errors import Cancelled, Error, InvalidArgument, OutputInsufficientSize, WorkerLost
-from nnservice.memory import fences, packets
-from nnservice.memory.lane import Terms, time_left
+from nnservice.memory import fences
 from nnservice.numerics.elements import Array, ElementType
 from nnservice.v1 import execution_pb2 as pb
 
@@ -94,7 +95,7 @@ class Execution(Handle, ABC):
     inputs: BoundInputs
     outputs: dict[str, Any]
 
-    def __init__(self, model: Handle, runner: LocalRunner | RemoteRunner, request: Request, terms: Terms) -> None:
+    def __init__(self, model: Handle, runner: LocalRunner | RemoteRunner, request: Request, terms: RunOptions) -> None:
         self._model, self._runner, self._request, self._terms = model, runner, request, terms
         self._lock = threading.RLock()
         self._fence: Fence | None = None
@@ -152,7 +153,7 @@ class Execution(Handle, ABC):
             self._retire_fence()
             super().close()
 
-    def _begin(self, timeout: float | None) -> Terms:
+    def _begin(self, timeout: float | None) -> RunOptions:
         if self.closed or self._model.closed or self._places or self._fence:
             for handle in (self, self._model, *self._places):
                 handle.check()
@@ -201,10 +202,10 @@ class Execution(Handle, ABC):
         return expected
 
     @abstractmethod
-    def _run(self, terms: Terms) -> None: ...
+    def _run(self, terms: RunOptions) -> None: ...
 
     @abstractmethod
-    def _start(self, terms: Terms, descriptors: list[int]) -> None:
+    def _start(self, terms: RunOptions, descriptors: list[int]) -> None:
         """The first descriptor is to be signalled, the others waited for. The caller keeps them."""
 
     @abstractmethod
@@ -217,7 +218,7 @@ class SharedExecution(Execution):
 
     _runner: LocalRunner
 
-    def __init__(self, model: Handle, runner: LocalRunner, request: Request, terms: Terms) -> None:
+    def __init__(self, model: Handle, runner: LocalRunner, request: Request, terms: RunOptions) -> None:
         self._layout = layout = runner.stage(request)
         runner.execute(layout, terms._replace(bind_only=True, measure=False))
         super().__init__(model, runner, request, terms)
@@ -228,7 +229,7 @@ class SharedExecution(Execution):
             layout.accept(b"", expected)
             self._refresh()
 
-    def _run(self, terms: Terms) -> None:
+    def _run(self, terms: RunOptions) -> None:
         layout = self._layout
         self._runner.execute(layout, terms)
         if layout.result is not self._published:
@@ -239,7 +240,7 @@ class SharedExecution(Execution):
         self._publish(result, self._runner.collect(self._layout, copy=False))
         self._published = result
 
-    def _start(self, terms: Terms, descriptors: list[int]) -> None:
+    def _start(self, terms: RunOptions, descriptors: list[int]) -> None:
         self._runner.send(self._layout, terms, fences=descriptors)
 
     def _finish(self) -> None:
@@ -261,7 +262,7 @@ class CopiedExecution(Execution):
         model: Handle,
         runner: LocalRunner | RemoteRunner,
         request: Request,
-        terms: Terms,
+        terms: RunOptions,
         given: list[Any],
         convert: Conversions,
     ) -> None:
@@ -277,7 +278,7 @@ class CopiedExecution(Execution):
             blank = [np.zeros(tuple(output.shape), ElementType(output.type).dtype) for output in expected.outputs]
             self._publish(expected, blank)
 
-    def _run(self, terms: Terms) -> None:
+    def _run(self, terms: RunOptions) -> None:
         request = self._runner.describer.describe(self._values, self._request.places, self._convert)
         result, staged = self._runner.run(request, terms)
         # Into the same arrays where they fit, so that a caller who kept one sees new values, as with shared memory.
@@ -287,7 +288,7 @@ class CopiedExecution(Execution):
                 old[...], staged[index] = new, old
         self._publish(result, staged)
 
-    def _start(self, terms: Terms, descriptors: list[int]) -> None:
+    def _start(self, terms: RunOptions, descriptors: list[int]) -> None:
         signal, *awaited = own = [os.dup(fd) for fd in descriptors]
 
         def work() -> None:

@@ -5,11 +5,12 @@ import socket
 import threading
 from collections.abc import Sequence
 
+from nnservice.channel import packets
+from nnservice.channel.burst import time_left
+from nnservice.channel.wire import SIDE_SUFFIX, unpack_error
 from nnservice.client.stub import Stub
 from nnservice.errors import PermissionDenied, Unavailable
-from nnservice.memory import fences, packets
-from nnservice.memory.lane import time_left
-from nnservice.memory.wire import SIDE_SUFFIX, unpack_error
+from nnservice.memory import fences
 from nnservice.v1 import service_pb2
 from nnservice.v1 import side_pb2 as pb
 

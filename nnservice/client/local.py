@@ -4,13 +4,13 @@ import socket
 import sys
 from typing import Any
 
+from nnservice.channel.burst import BurstClient, RunOptions
+from nnservice.channel.layout import Layout
+from nnservice.channel.wire import pack_order
 from nnservice.client.arguments import Describer, Request
 from nnservice.client.subject import Replaced, Subject
 from nnservice.errors import UnknownModel
-from nnservice.memory.lane import Lane, Terms
-from nnservice.memory.layout import Layout
 from nnservice.memory.pool import ASHMEM, Mapping, new_ashmem
-from nnservice.memory.wire import pack_order
 from nnservice.numerics.elements import Array, ElementType, decode
 from nnservice.v1 import execution_pb2, side_pb2
 from nnservice.v1 import service_pb2 as pb
@@ -47,14 +47,14 @@ class _Link:
         return self._connection.retrying(attempt, deadline)
 
 
-class LocalRunner(Lane):
+class LocalRunner(BurstClient):
     def __init__(self, subject: Subject, describer: Describer) -> None:
         polls = subject.info.options.preference != pb.PREFERENCE_LOW_POWER
         self._route = _Link(subject, describer)
         super().__init__(self._route, polls)
         self.describer = describer
 
-    def run(self, request: Request, terms: Terms) -> tuple[execution_pb2.Result, list[Array | None]]:
+    def run(self, request: Request, terms: RunOptions) -> tuple[execution_pb2.Result, list[Array | None]]:
         self._route.deadline = terms.deadline
         try:
             layout = self.stage(request)

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnservice.channel.burst import DEFAULT_OPTIONS, RunOptions
+from nnservice.channel.cancellation import Cancellation
 from nnservice.client import remote
 from nnservice.client.arguments import Conversions, Inputs, Outputs, Request
 from nnservice.client.execution import CopiedExecution, Execution, SharedExecution
@@ -18,8 +20,6 @@ from nnservice.client.remote import RemoteRunner
 from nnservice.client.subject import Replaced, Subject
 from nnservice.client.terms import Timing, terms_of
 from nnservice.errors import UnknownModel
-from nnservice.memory.cancellation import Cancellation
-from nnservice.memory.lane import NO_TERMS, Terms
 from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import ElementType, Shape
 
@@ -184,7 +184,7 @@ class PreparedModel(Handle):
         }
         return Result(shapes, Timing.of(result) if measure else None)
 
-    def _execute_shared(self, request: Request, terms: Terms) -> Any:
+    def _execute_shared(self, request: Request, terms: RunOptions) -> Any:
         subject, describer = self._subject, self._subject.describer
         while subject.describer is describer:
             info = subject.info
@@ -200,7 +200,7 @@ class PreparedModel(Handle):
         inputs: Inputs,
         outputs: Outputs,
         convert: Conversions,
-        terms: Terms = NO_TERMS,
+        terms: RunOptions = DEFAULT_OPTIONS,
         cancellation: Cancellation | None = None,
     ) -> dict[str, Any]:
         while True:

@@ -9,13 +9,13 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from nnservice.channel.wire import pack_order
 from nnservice.client.casting import cast
 from nnservice.client.connection import Connection
 from nnservice.client.misuse import guarded
 from nnservice.errors import InvalidArgument, LeaseLost
 from nnservice.memory.pool import Mapping
 from nnservice.memory.sealed import CHUNK
-from nnservice.memory.wire import pack_order
 from nnservice.numerics.elements import Array, ByteOrder, ElementType, Shape, decode, encode, view
 from nnservice.v1 import service_pb2 as pb
 

@@ -12,17 +12,17 @@ from typing import Any
 import grpc
 import numpy as np
 
+from nnservice.channel import outline
+from nnservice.channel.burst import DEFAULT_OPTIONS, RunOptions
+from nnservice.channel.layout import Arguments
+from nnservice.channel.wire import STAGED, Argument, pack_error, unpack_error
 from nnservice.client.arguments import Describer, Request
 from nnservice.client.connection import Connection
 from nnservice.client.pools import Region
 from nnservice.client.subject import Replaced, Subject
 from nnservice.client.upload import pieces
 from nnservice.errors import Cancelled, OutputInsufficientSize, Unavailable, UnknownModel
-from nnservice.memory import outline
-from nnservice.memory.lane import NO_TERMS, Terms
-from nnservice.memory.layout import Arguments
 from nnservice.memory.sealed import CHUNK
-from nnservice.memory.wire import STAGED, Argument, pack_error, unpack_error
 from nnservice.numerics.elements import Array, ElementType, decode, encode
 from nnservice.v1 import execution_pb2
 from nnservice.v1 import service_pb2 as pb
@@ -88,7 +88,7 @@ class RemoteRunner:
         self._habits: dict[_Key, _Habit] = {}
         self.cancelled = False
 
-    def run(self, request: Request, terms: Terms) -> Answer:
+    def run(self, request: Request, terms: RunOptions) -> Answer:
         return self._connection.retrying(lambda: self._attempt(request, terms), terms.deadline, reconnects=False)
 
     def cancel(self) -> None:
@@ -101,7 +101,7 @@ class RemoteRunner:
         if stream:
             stream.close(finished)
 
-    def _attempt(self, request: Request, terms: Terms) -> Answer:
+    def _attempt(self, request: Request, terms: RunOptions) -> Answer:
         # A deadline belongs to a whole gRPC call, so an execution that has one gets a stream to itself.
         if self._stream and (terms.deadline is not None or self._stream.token != self._connection.token):
             self.close()
@@ -127,14 +127,14 @@ class RemoteRunner:
             _fill_regions(self.describer, request, result, arrays)
         return result, arrays
 
-    def _exchange(self, stream: _Stream, request: Request, terms: Terms) -> Answer:
+    def _exchange(self, stream: _Stream, request: Request, terms: RunOptions) -> Answer:
         subject = self._subject
         for _ in range(_MAX_RENEWALS):
             info = subject.info
             if subject.describer is not self.describer:
                 raise Replaced
             key = (info.id, request.inputs, request.outputs)
-            plain = terms is NO_TERMS and not any(request.places) and {*map(type, request.values)} == _ARRAYS
+            plain = terms is DEFAULT_OPTIONS and not any(request.places) and {*map(type, request.values)} == _ARRAYS
             if habit := plain and self._habits.get(key):
                 stream.send([habit.ask(request.values)])
                 if answer := habit.read(reply := stream.receive_bytes()):
@@ -171,7 +171,7 @@ class RemoteRunner:
 
 
 def pack(
-    subject: Subject, request: Request, terms: Terms, largest: float
+    subject: Subject, request: Request, terms: RunOptions, largest: float
 ) -> tuple[pb.ExecuteRequest, list[memoryview]]:
     """The message, and the inputs that were too large to go inside it."""
     execute = pb.ExecuteRequest(
@@ -179,7 +179,7 @@ def pack(
         inputs=map(Argument.pack, request.inputs),
         outputs=map(Argument.pack, request.outputs),
         priority=subject.head.priority,
-        control=None if terms is NO_TERMS else terms.control(),
+        control=None if terms is DEFAULT_OPTIONS else terms.control(),
     )
     large = []
     for packed, argument, value in zip(execute.inputs, request.inputs, request.values, strict=True):

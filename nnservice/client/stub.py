@@ -7,10 +7,10 @@ import grpc
 from google.protobuf.message_factory import GetMessageClass
 
 from nnservice import errors
+from nnservice.channel.wire import ERROR_KEY, call_kind, serialize, unpack_error
 from nnservice.client.credentials import Credentials, Security, check_names
 from nnservice.client.refusals import refusal
 from nnservice.keyfiles import Pem
-from nnservice.memory.wire import ERROR_KEY, call_kind, serialize, unpack_error
 from nnservice.v1 import execution_pb2, service_pb2
 
 _SERVICE = service_pb2.DESCRIPTOR.services_by_name["NeuralNetworks"]

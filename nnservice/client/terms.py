@@ -4,8 +4,8 @@ from numbers import Real
 from time import monotonic
 from typing import NamedTuple
 
+from nnservice.channel.burst import DEFAULT_OPTIONS, RunOptions
 from nnservice.errors import InvalidArgument
-from nnservice.memory.lane import NO_TERMS, Terms
 from nnservice.v1 import execution_pb2 as pb
 
 
@@ -28,9 +28,9 @@ def deadline_of(timeout: float | None) -> float | None:
     return None if timeout is None else monotonic() + timeout
 
 
-def terms_of(timeout: float | None, loop_timeout: float | None, measure: bool) -> Terms:
+def terms_of(timeout: float | None, loop_timeout: float | None, measure: bool) -> RunOptions:
     if timeout is None and loop_timeout is None and not measure:
-        return NO_TERMS
+        return DEFAULT_OPTIONS
     if loop_timeout is not None and not (isinstance(loop_timeout, Real) and loop_timeout > 0):
         raise InvalidArgument(f"the loop timeout is {loop_timeout!r}, but must be a number above 0")
-    return Terms(deadline_of(timeout), loop_timeout, measure)
+    return RunOptions(deadline_of(timeout), loop_timeout, measure)

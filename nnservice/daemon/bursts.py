@@ -7,14 +7,14 @@ import secrets
 import socket
 import threading
 
+from nnservice.channel import packets
+from nnservice.channel.burst import time_left
+from nnservice.channel.wire import pack_error
 from nnservice.daemon.leases import Lease
 from nnservice.daemon.prepared import Prepared
 from nnservice.daemon.process import Death, Worker
 from nnservice.daemon.quota import Charge
 from nnservice.errors import Error, NotFound, Unavailable
-from nnservice.memory import packets
-from nnservice.memory.lane import time_left
-from nnservice.memory.wire import pack_error
 from nnservice.v1 import execution_pb2
 from nnservice.v1 import worker_pb2 as pb
 

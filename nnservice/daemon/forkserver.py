@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import nnservice
+from nnservice.channel import packets
+from nnservice.channel.wire import unpack_error
 from nnservice.errors import WorkerLost
-from nnservice.memory import packets
-from nnservice.memory.wire import unpack_error
 from nnservice.v1 import service_pb2
 from nnservice.v1 import worker_pb2 as pb
 

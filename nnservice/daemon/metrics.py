@@ -10,9 +10,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from nnservice.channel import worker_stats
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.process import CAUSES
-from nnservice.memory import page
 from nnservice.v1 import execution_pb2
 
 _PATHS = ("burst", "grpc")
@@ -56,8 +56,12 @@ class Metrics(Collector):
             ("memory_bytes", "Models, buffers and inline tensors held by the daemon.", daemon.memory.used),
             ("memory_limit_bytes", "The value of --max-memory.", daemon.memory.limit),
             ("requests_in_progress", "gRPC requests being served.", daemon.requests.used),
-            ("executions_running", "Executions on an engine.", sum(worker.words[page.RUNNING] for worker in workers)),
-            ("executions_queued", "Executions waiting.", sum(worker.words[page.QUEUED] for worker in workers)),
+            (
+                "executions_running",
+                "Executions on an engine.",
+                sum(worker.words[worker_stats.RUNNING] for worker in workers),
+            ),
+            ("executions_queued", "Executions waiting.", sum(worker.words[worker_stats.QUEUED] for worker in workers)),
         ):
             yield GaugeMetricFamily(f"nnservice_{name}", text, float(value))
         exits = CounterMetricFamily("nnservice_worker_exits", "Workers that have ended, by cause.", labels=["cause"])
@@ -72,10 +76,12 @@ class Metrics(Collector):
         latency = HistogramMetricFamily("nnservice_execution_seconds", "Time in the worker of the rest.", labels=labels)
         for model, blocks in self._daemon.supervisor.counters().items():
             for path, block in zip(_PATHS, blocks.tolist(), strict=True):
-                under = list(itertools.accumulate(block[page.BUCKETS :]))
+                under = list(itertools.accumulate(block[worker_stats.BUCKETS :]))
                 buckets = [(str(2**bits / 1e9), under[bits]) for bits in _BITS]
-                latency.add_metric([model, path], [*buckets, ("+Inf", under[-1])], block[page.LATENCY_SUM] / 1e9)
-                total.add_metric([model, path], sum(block[page.ERRORS :]))
+                latency.add_metric(
+                    [model, path], [*buckets, ("+Inf", under[-1])], block[worker_stats.LATENCY_SUM] / 1e9
+                )
+                total.add_metric([model, path], sum(block[worker_stats.ERRORS :]))
                 for number, kind in _KINDS.items():
-                    errors.add_metric([model, path, kind], block[page.ERRORS + number])
+                    errors.add_metric([model, path, kind], block[worker_stats.ERRORS + number])
         yield from (total, errors, latency)

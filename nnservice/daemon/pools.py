@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from nnservice.channel.wire import unpack_order
 from nnservice.daemon.leases import Lease
 from nnservice.daemon.process import Worker
 from nnservice.daemon.quota import Charge, Quota
@@ -18,7 +19,6 @@ from nnservice.daemon.settings import Settings
 from nnservice.errors import InvalidArgument, NotFound, PermissionDenied, ResourceExhausted
 from nnservice.memory.pool import ASHMEM, MMAP_FD, new_ashmem
 from nnservice.memory.sealed import seals
-from nnservice.memory.wire import unpack_order
 from nnservice.v1 import service_pb2 as pb
 from nnservice.v1 import worker_pb2
 

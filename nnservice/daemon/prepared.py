@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from time import monotonic, sleep
 from typing import TypeVar
 
+from nnservice.channel.burst import time_left
 from nnservice.daemon.leases import Lease
 from nnservice.daemon.process import Death, Worker
 from nnservice.daemon.settings import Settings
 from nnservice.daemon.source import Source
 from nnservice.daemon.supervisor import Supervisor
 from nnservice.errors import MissedDeadline, UnknownModel, WorkerLost
-from nnservice.memory.lane import time_left
 from nnservice.model.signature import Signature
 from nnservice.v1 import service_pb2 as pb
 from nnservice.v1 import worker_pb2

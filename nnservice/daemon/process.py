@@ -13,11 +13,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from nnservice.channel import packets, worker_stats
+from nnservice.channel.wire import unpack_error
 from nnservice.daemon.settings import Settings
 from nnservice.errors import Error, MissedDeadline, WorkerLost
-from nnservice.memory import packets, page
 from nnservice.memory.sealed import Files, SealedFile
-from nnservice.memory.wire import unpack_error
 from nnservice.numerics.elements import Array
 from nnservice.v1 import worker_pb2 as pb
 
@@ -65,7 +65,9 @@ class Worker:
 
     @property
     def busy(self) -> bool:
-        return not self.loaded.done() or any(map(self.words.item, (page.RUNNING, page.QUEUED, page.FENCED)))
+        return not self.loaded.done() or any(
+            map(self.words.item, (worker_stats.RUNNING, worker_stats.QUEUED, worker_stats.FENCED))
+        )
 
     @property
     def leaving(self) -> bool:
@@ -79,16 +81,16 @@ class Worker:
 
     @property
     def idle_for(self) -> float:
-        return 0 if self.busy else min(self.age, (monotonic_ns() - self.words.item(page.LAST_USED)) / 1e9)
+        return 0 if self.busy else min(self.age, (monotonic_ns() - self.words.item(worker_stats.LAST_USED)) / 1e9)
 
     @property
     def counters(self) -> Array:
         """A row for clients' own bursts, and one for relayed calls."""
-        return self.words[page.COUNTERS : page.BURSTS].reshape(2, page.BLOCK)
+        return self.words[worker_stats.COUNTERS : worker_stats.BURSTS].reshape(2, worker_stats.BLOCK)
 
     @property
     def successes(self) -> int:
-        return int(self.counters[:, page.BUCKETS :].sum())
+        return int(self.counters[:, worker_stats.BUCKETS :].sum())
 
     def send(self, command: pb.Command, fds: Sequence[int] = (), flags: int = 0) -> bool:
         try:
@@ -114,7 +116,7 @@ class Worker:
     def examine(self, settings: Settings) -> None:
         """Kill it if it has overrun or hangs. This never blocks."""
         now, late = monotonic(), self._overrun(settings.kill_grace)
-        if (beat := self.words.item(page.HEARTBEAT)) != self._heartbeat:
+        if (beat := self.words.item(worker_stats.HEARTBEAT)) != self._heartbeat:
             self._heartbeat, self._answered_at, self._computed_at = beat, now, now
         elif (cpu := self._cpu_time()) != self._cpu:  # an engine that holds the interpreter's lock cannot answer
             self._cpu, self._computed_at = cpu, now
@@ -175,7 +177,7 @@ class Worker:
         else:
             how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit code {code}"
             death = Death("crash", f"crashed with {how}", {})
-        if (alone := int(self.words[page.ALONE])) and death.cause not in ("stop", "overrun"):
+        if (alone := int(self.words[worker_stats.ALONE])) and death.cause not in ("stop", "overrun"):
             death.verdicts.setdefault(
                 alone, WorkerLost(f"while it ran this execution alone, the worker {death.reason}")
             )
@@ -183,9 +185,9 @@ class Worker:
 
     def _overrun(self, grace: float) -> list[int]:
         """The bursts whose executions should have stopped more than `grace` seconds ago."""
-        if not np.count_nonzero(self.words[page.BURSTS + 1 :: 2]):
+        if not np.count_nonzero(self.words[worker_stats.BURSTS + 1 :: 2]):
             return []
-        ids, dues = self.words[page.BURSTS :].reshape(-1, 2).T.copy()
+        ids, dues = self.words[worker_stats.BURSTS :].reshape(-1, 2).T.copy()
         return list(map(int, ids[(dues > 0) & (dues < monotonic_ns() - int(grace * 1e9))]))
 
     def _cpu_time(self) -> str:
@@ -196,4 +198,4 @@ class Worker:
 
 
 def read_page(fd: int) -> Array:
-    return np.frombuffer(page.map_words(fd), np.int64)
+    return np.frombuffer(worker_stats.map_words(fd), np.int64)

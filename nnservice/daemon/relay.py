@@ -9,17 +9,17 @@ from time import monotonic
 
 import numpy as np
 
+from nnservice.channel.burst import DEFAULT_OPTIONS, BurstClient, RunOptions
+from nnservice.channel.cancellation import Cancellation
+from nnservice.channel.layout import Arguments, Layout
+from nnservice.channel.wire import OMITTED, STAGED
 from nnservice.daemon.bursts import Bursts
 from nnservice.daemon.leases import Lease
 from nnservice.daemon.pools import PoolEntry, PoolTable
 from nnservice.daemon.prepared import Prepared
 from nnservice.daemon.settings import Settings
 from nnservice.errors import InvalidArgument, ResourceExhausted
-from nnservice.memory.cancellation import Cancellation
-from nnservice.memory.lane import NO_TERMS, Lane, Terms
-from nnservice.memory.layout import Arguments, Layout
 from nnservice.memory.pool import Mapping
-from nnservice.memory.wire import OMITTED, STAGED
 from nnservice.numerics.elements import Bytes
 from nnservice.v1 import service_pb2 as pb
 
@@ -50,7 +50,7 @@ class Relay:
         self._max_inline, self._pools, self._bursts = settings.max_inline_size, pools, bursts
         self._nobody = Lease(settings)  # for requests that name no pool
         self._lock = threading.Lock()
-        self._idle = defaultdict[tuple[Lease, Prepared, int], list[tuple[float, Lane]]](list)
+        self._idle = defaultdict[tuple[Lease, Prepared, int], list[tuple[float, BurstClient]]](list)
 
     @contextmanager
     def execute(
@@ -61,7 +61,7 @@ class Relay:
         data: Sequence[Iterable[Bytes] | None],
         *,
         lease: Lease | None = None,
-        terms: Terms = NO_TERMS,
+        terms: RunOptions = DEFAULT_OPTIONS,
         nice: int = 0,
         cancellation: Cancellation | None = None,
     ) -> Iterator[Layout]:
@@ -123,14 +123,14 @@ class Relay:
         for lane in stale:
             lane.close()
 
-    def _take(self, key: tuple[Lease, Prepared, int]) -> Lane:
+    def _take(self, key: tuple[Lease, Prepared, int]) -> BurstClient:
         with self._lock:
             if lanes := self._idle.get(key):
                 return lanes.pop()[1]
         polls = key[1].options.preference != pb.PREFERENCE_LOW_POWER
-        return Lane(_Route(self._pools, self._bursts, *key), polls)
+        return BurstClient(_Route(self._pools, self._bursts, *key), polls)
 
-    def _lay_out(self, lane: Lane, model: Prepared, inputs: Arguments, outputs: Arguments) -> Layout:
+    def _lay_out(self, lane: BurstClient, model: Prepared, inputs: Arguments, outputs: Arguments) -> Layout:
         if (size := sum(argument.length for argument in inputs if argument.pool == STAGED)) > self._max_inline:
             raise ResourceExhausted(
                 f"{size} bytes of inputs are past the limit of {self._max_inline} (--max-inline-size)"

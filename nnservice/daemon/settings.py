@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from nnservice.channel import worker_stats
 from nnservice.daemon import machine
 from nnservice.errors import InvalidArgument
-from nnservice.memory import page
 
 T = TypeVar("T")
 
@@ -100,8 +100,8 @@ class Settings:
     max_cache_size: int = setting(10 << 30, size, "size of --cache; the least recently used entries make way")
 
     def __post_init__(self) -> None:
-        if self.max_workers > page.MAX_WORKERS:
-            raise InvalidArgument(f"--max-workers is {self.max_workers}, but may be at most {page.MAX_WORKERS}")
+        if self.max_workers > worker_stats.MAX_WORKERS:
+            raise InvalidArgument(f"--max-workers is {self.max_workers}, but may be at most {worker_stats.MAX_WORKERS}")
         if self.models and not self.models.is_dir():
             raise InvalidArgument(f"--models {str(self.models)!r} is not a folder")
         if self.pool_root and not self.pool_root.is_dir():

@@ -10,12 +10,12 @@ from time import monotonic
 
 import numpy as np
 
+from nnservice.channel import packets, worker_stats
+from nnservice.channel.burst import time_left
 from nnservice.daemon.forkserver import ForkServer
 from nnservice.daemon.process import Death, Listener, Worker, read_page
 from nnservice.daemon.settings import Settings
 from nnservice.errors import ResourceExhausted, Unavailable
-from nnservice.memory import packets, page
-from nnservice.memory.lane import time_left
 from nnservice.memory.pool import create_ashmem
 from nnservice.numerics.elements import Array
 
@@ -37,7 +37,7 @@ class Supervisor:
         self._seats: dict[int, Worker | None] = {}
         self._wanting = 0
         self._closed = threading.Event()
-        self._retired: dict[str, Array] = {"": np.zeros((2, page.BLOCK), np.int64)}
+        self._retired: dict[str, Array] = {"": np.zeros((2, worker_stats.BLOCK), np.int64)}
         self.deaths = Counter[str]()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
@@ -58,7 +58,7 @@ class Supervisor:
         seat = self._take_seat(deadline)
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as passed_on:
             undo.callback(self._vacate, seat)
-            page_fd = create_ashmem(page.SIZE)
+            page_fd = create_ashmem(worker_stats.SIZE)
             passed_on.callback(os.close, page_fd)
             words = read_page(page_fd)
             control, theirs = packets.pair()
@@ -115,7 +115,9 @@ class Supervisor:
         if sum(worker.leaving for worker in workers) >= self._wanting:
             return None
         settled = [worker for worker in workers if worker.usable and worker.age > _TENURE]
-        return max(settled, key=lambda worker: (worker.idle_for, -worker.words[page.FENCED], worker.age), default=None)
+        return max(
+            settled, key=lambda worker: (worker.idle_for, -worker.words[worker_stats.FENCED], worker.age), default=None
+        )
 
     def _vacate(self, seat: int) -> None:
         with self._changed:

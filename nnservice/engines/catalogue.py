@@ -46,7 +46,7 @@ class Engine:
     precisions: tuple[str, ...] = ("",)
 
     def load(self) -> ModuleType:
-        return importlib.import_module(f"nnservice.engines.{self.module}")
+        return importlib.import_module(f"nnservice.engines.{self.module}.session")
 
 
 _GRAPHS = (Format.ONNX, Format.NNAPI)
@@ -54,7 +54,7 @@ _GRAPHS = (Format.ONNX, Format.NNAPI)
 ENGINES = {
     engine.name: engine
     for engine in (
-        Engine("onnxruntime", "ort", "onnxruntime", "onnxruntime", _GRAPHS, "onnxruntime"),
+        Engine("onnxruntime", "onnxruntime", "onnxruntime", "onnxruntime", _GRAPHS, "onnxruntime"),
         Engine("reference", "reference", "onnx", "onnx", _GRAPHS, "onnx"),
         Engine("litert", "litert", "ai_edge_litert", "ai-edge-litert", (Format.TFLITE,), "'.[litert]'"),
         Engine("openvino", "openvino", "openvino", "openvino", tuple(Format), "'.[openvino]'", ("", "bf16")),

@@ -15,8 +15,8 @@ from nnservice.engines.catalogue import AUTO, ENGINES, Format, choose, installed
 from nnservice.engines.compiled import Compiled
 from nnservice.engines.interface import Options, Session, Support
 from nnservice.engines.limits import return_free_memory
-from nnservice.engines.onnx_model import OnnxModel
-from nnservice.engines.onnx_support import blame
+from nnservice.engines.onnx.model import OnnxModel
+from nnservice.engines.onnx.support import blame
 from nnservice.errors import Unsupported
 from nnservice.memory.sealed import MAIN, Files, SealedFile
 from nnservice.model import Builder, Model, Op
@@ -64,7 +64,11 @@ def open_onnx(proto: onnx.ModelProto, options: Options) -> Session:
 
 def _open_onnx(model: OnnxModel, options: Options) -> Session:
     engine = choose(Format.ONNX, options)
-    module = importlib.import_module("nnservice.engines.ort_fallback") if engine.module == "ort" else engine.load()
+    module = (
+        importlib.import_module("nnservice.engines.onnxruntime.fallback")
+        if engine.module == "onnxruntime"
+        else engine.load()
+    )
     session: Session = module.open_onnx(model, options)
     return session
 

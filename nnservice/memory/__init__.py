@@ -1,1 +1,1 @@
-"""Pools, descriptor passing and channels."""
+"""Pools, sealed files and fences."""

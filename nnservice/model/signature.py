@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from nnservice.channel.wire import Argument
 from nnservice.errors import InvalidArgument
-from nnservice.memory.wire import Argument
 from nnservice.numerics.elements import ElementType, Shape
 from nnservice.v1 import service_pb2 as pb
 

@@ -149,34 +149,59 @@ class Argument(_message.Message):
     def __init__(self, location: _Optional[_Union[Location, _Mapping]] = ..., data: _Optional[bytes] = ..., streamed: _Optional[int] = ..., type: _Optional[_Union[ElementType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., conversion: _Optional[_Union[Conversion, _Mapping]] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Control(_message.Message):
-    __slots__ = ("timeout_ns", "loop_timeout_ns", "measure", "bind_only", "alone", "fenced")
+    __slots__ = ("timeout_ns", "loop_timeout_ns", "measure", "bind_only", "alone", "fenced", "deliver", "nice")
     TIMEOUT_NS_FIELD_NUMBER: _ClassVar[int]
     LOOP_TIMEOUT_NS_FIELD_NUMBER: _ClassVar[int]
     MEASURE_FIELD_NUMBER: _ClassVar[int]
     BIND_ONLY_FIELD_NUMBER: _ClassVar[int]
     ALONE_FIELD_NUMBER: _ClassVar[int]
     FENCED_FIELD_NUMBER: _ClassVar[int]
+    DELIVER_FIELD_NUMBER: _ClassVar[int]
+    NICE_FIELD_NUMBER: _ClassVar[int]
     timeout_ns: int
     loop_timeout_ns: int
     measure: bool
     bind_only: bool
     alone: bool
     fenced: bool
-    def __init__(self, timeout_ns: _Optional[int] = ..., loop_timeout_ns: _Optional[int] = ..., measure: _Optional[bool] = ..., bind_only: _Optional[bool] = ..., alone: _Optional[bool] = ..., fenced: _Optional[bool] = ...) -> None: ...
+    deliver: bool
+    nice: int
+    def __init__(self, timeout_ns: _Optional[int] = ..., loop_timeout_ns: _Optional[int] = ..., measure: _Optional[bool] = ..., bind_only: _Optional[bool] = ..., alone: _Optional[bool] = ..., fenced: _Optional[bool] = ..., deliver: _Optional[bool] = ..., nice: _Optional[int] = ...) -> None: ...
 
 class Execution(_message.Message):
-    __slots__ = ("inputs", "outputs", "control", "doorbell", "collect")
+    __slots__ = ("inputs", "outputs", "control", "doorbell", "collect", "keep_results")
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     CONTROL_FIELD_NUMBER: _ClassVar[int]
     DOORBELL_FIELD_NUMBER: _ClassVar[int]
     COLLECT_FIELD_NUMBER: _ClassVar[int]
+    KEEP_RESULTS_FIELD_NUMBER: _ClassVar[int]
     inputs: _containers.RepeatedCompositeFieldContainer[Argument]
     outputs: _containers.RepeatedCompositeFieldContainer[Argument]
     control: Control
     doorbell: Location
     collect: int
-    def __init__(self, inputs: _Optional[_Iterable[_Union[Argument, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Argument, _Mapping]]] = ..., control: _Optional[_Union[Control, _Mapping]] = ..., doorbell: _Optional[_Union[Location, _Mapping]] = ..., collect: _Optional[int] = ...) -> None: ...
+    keep_results: bool
+    def __init__(self, inputs: _Optional[_Iterable[_Union[Argument, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[Argument, _Mapping]]] = ..., control: _Optional[_Union[Control, _Mapping]] = ..., doorbell: _Optional[_Union[Location, _Mapping]] = ..., collect: _Optional[int] = ..., keep_results: _Optional[bool] = ...) -> None: ...
+
+class Executions(_message.Message):
+    __slots__ = ("id", "execution", "control", "cancel")
+    class ControlEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Control
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Control, _Mapping]] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    EXECUTION_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    id: _containers.RepeatedScalarFieldContainer[int]
+    execution: _containers.RepeatedScalarFieldContainer[bytes]
+    control: _containers.MessageMap[int, Control]
+    cancel: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[_Iterable[int]] = ..., execution: _Optional[_Iterable[bytes]] = ..., control: _Optional[_Mapping[int, Control]] = ..., cancel: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("shape", "type", "length", "insufficient", "data", "name")
@@ -219,3 +244,17 @@ class Result(_message.Message):
     burst: int
     took_every_core: bool
     def __init__(self, error: _Optional[_Union[Error, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., burst: _Optional[int] = ..., took_every_core: _Optional[bool] = ...) -> None: ...
+
+class Results(_message.Message):
+    __slots__ = ("id", "result", "queue_ns", "engine_ns", "closing")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_NS_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_NS_FIELD_NUMBER: _ClassVar[int]
+    CLOSING_FIELD_NUMBER: _ClassVar[int]
+    id: _containers.RepeatedScalarFieldContainer[int]
+    result: _containers.RepeatedScalarFieldContainer[bytes]
+    queue_ns: _containers.RepeatedScalarFieldContainer[int]
+    engine_ns: _containers.RepeatedScalarFieldContainer[int]
+    closing: bool
+    def __init__(self, id: _Optional[_Iterable[int]] = ..., result: _Optional[_Iterable[bytes]] = ..., queue_ns: _Optional[_Iterable[int]] = ..., engine_ns: _Optional[_Iterable[int]] = ..., closing: _Optional[bool] = ...) -> None: ...

@@ -74,9 +74,9 @@ class Capabilities(_message.Message):
     def __init__(self, version: _Optional[str] = ..., device_type: _Optional[str] = ..., operand_types: _Optional[_Iterable[str]] = ..., engines: _Optional[_Mapping[str, str]] = ..., pool_kinds: _Optional[_Iterable[str]] = ..., limits: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("version", "pid", "ready", "uptime_seconds", "leases", "pools", "pool_bytes", "buffers", "bursts", "workers", "models")
+    __slots__ = ("version", "pid", "ready", "uptime_seconds", "leases", "pools", "pool_bytes", "buffers", "bursts", "workers", "models", "warnings")
     class Model(_message.Message):
-        __slots__ = ("id", "name", "engine", "bytes", "holders", "worker_pid", "executions", "failure")
+        __slots__ = ("id", "name", "engine", "bytes", "holders", "worker_pid", "executions", "failure", "warnings")
         ID_FIELD_NUMBER: _ClassVar[int]
         NAME_FIELD_NUMBER: _ClassVar[int]
         ENGINE_FIELD_NUMBER: _ClassVar[int]
@@ -85,6 +85,7 @@ class Status(_message.Message):
         WORKER_PID_FIELD_NUMBER: _ClassVar[int]
         EXECUTIONS_FIELD_NUMBER: _ClassVar[int]
         FAILURE_FIELD_NUMBER: _ClassVar[int]
+        WARNINGS_FIELD_NUMBER: _ClassVar[int]
         id: str
         name: str
         engine: str
@@ -93,7 +94,8 @@ class Status(_message.Message):
         worker_pid: int
         executions: int
         failure: str
-        def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., engine: _Optional[str] = ..., bytes: _Optional[int] = ..., holders: _Optional[int] = ..., worker_pid: _Optional[int] = ..., executions: _Optional[int] = ..., failure: _Optional[str] = ...) -> None: ...
+        warnings: _containers.RepeatedScalarFieldContainer[str]
+        def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., engine: _Optional[str] = ..., bytes: _Optional[int] = ..., holders: _Optional[int] = ..., worker_pid: _Optional[int] = ..., executions: _Optional[int] = ..., failure: _Optional[str] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
     VERSION_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
@@ -105,6 +107,7 @@ class Status(_message.Message):
     BURSTS_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     version: str
     pid: int
     ready: bool
@@ -116,7 +119,8 @@ class Status(_message.Message):
     bursts: int
     workers: int
     models: _containers.RepeatedCompositeFieldContainer[Status.Model]
-    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., ready: _Optional[bool] = ..., uptime_seconds: _Optional[float] = ..., leases: _Optional[int] = ..., pools: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., buffers: _Optional[int] = ..., bursts: _Optional[int] = ..., workers: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Status.Model, _Mapping]]] = ...) -> None: ...
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., ready: _Optional[bool] = ..., uptime_seconds: _Optional[float] = ..., leases: _Optional[int] = ..., pools: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., buffers: _Optional[int] = ..., bursts: _Optional[int] = ..., workers: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Status.Model, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Lease(_message.Message):
     __slots__ = ("token", "idle_seconds")
@@ -157,27 +161,56 @@ class RegisterPoolRequest(_message.Message):
     def __init__(self, pool: _Optional[_Union[Pool, _Mapping]] = ..., path: _Optional[str] = ...) -> None: ...
 
 class ModelOptions(_message.Message):
-    __slots__ = ("engine", "device", "precision", "threads", "preference", "max_batch")
+    __slots__ = ("engine", "device", "precision", "threads", "preference", "max_batch", "signature", "pad", "pad_auto", "tolerance", "batch_delay_ns", "state", "state_auto")
+    class PadEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class StateEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ENGINE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
     THREADS_FIELD_NUMBER: _ClassVar[int]
     PREFERENCE_FIELD_NUMBER: _ClassVar[int]
     MAX_BATCH_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    PAD_FIELD_NUMBER: _ClassVar[int]
+    PAD_AUTO_FIELD_NUMBER: _ClassVar[int]
+    TOLERANCE_FIELD_NUMBER: _ClassVar[int]
+    BATCH_DELAY_NS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    STATE_AUTO_FIELD_NUMBER: _ClassVar[int]
     engine: str
     device: str
     precision: str
     threads: int
     preference: Preference
     max_batch: int
-    def __init__(self, engine: _Optional[str] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., threads: _Optional[int] = ..., preference: _Optional[_Union[Preference, str]] = ..., max_batch: _Optional[int] = ...) -> None: ...
+    signature: str
+    pad: _containers.ScalarMap[str, float]
+    pad_auto: bool
+    tolerance: float
+    batch_delay_ns: int
+    state: _containers.ScalarMap[str, str]
+    state_auto: bool
+    def __init__(self, engine: _Optional[str] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., threads: _Optional[int] = ..., preference: _Optional[_Union[Preference, str]] = ..., max_batch: _Optional[int] = ..., signature: _Optional[str] = ..., pad: _Optional[_Mapping[str, float]] = ..., pad_auto: _Optional[bool] = ..., tolerance: _Optional[float] = ..., batch_delay_ns: _Optional[int] = ..., state: _Optional[_Mapping[str, str]] = ..., state_auto: _Optional[bool] = ...) -> None: ...
 
 class PrepareRequest(_message.Message):
-    __slots__ = ("options", "priority", "cache_token", "total_size", "file", "data", "location", "last")
+    __slots__ = ("options", "priority", "cache_token", "total_size", "name", "file", "data", "location", "last")
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     CACHE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     TOTAL_SIZE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     FILE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     LOCATION_FIELD_NUMBER: _ClassVar[int]
@@ -186,11 +219,12 @@ class PrepareRequest(_message.Message):
     priority: Priority
     cache_token: bytes
     total_size: int
+    name: str
     file: str
     data: bytes
     location: _execution_pb2.Location
     last: bool
-    def __init__(self, options: _Optional[_Union[ModelOptions, _Mapping]] = ..., priority: _Optional[_Union[Priority, str]] = ..., cache_token: _Optional[bytes] = ..., total_size: _Optional[int] = ..., file: _Optional[str] = ..., data: _Optional[bytes] = ..., location: _Optional[_Union[_execution_pb2.Location, _Mapping]] = ..., last: _Optional[bool] = ...) -> None: ...
+    def __init__(self, options: _Optional[_Union[ModelOptions, _Mapping]] = ..., priority: _Optional[_Union[Priority, str]] = ..., cache_token: _Optional[bytes] = ..., total_size: _Optional[int] = ..., name: _Optional[str] = ..., file: _Optional[str] = ..., data: _Optional[bytes] = ..., location: _Optional[_Union[_execution_pb2.Location, _Mapping]] = ..., last: _Optional[bool] = ...) -> None: ...
 
 class PrepareFromCacheRequest(_message.Message):
     __slots__ = ("cache_token", "priority")
@@ -201,10 +235,12 @@ class PrepareFromCacheRequest(_message.Message):
     def __init__(self, cache_token: _Optional[bytes] = ..., priority: _Optional[_Union[Priority, str]] = ...) -> None: ...
 
 class ModelId(_message.Message):
-    __slots__ = ("id",)
+    __slots__ = ("id", "version")
     ID_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     id: str
-    def __init__(self, id: _Optional[str] = ...) -> None: ...
+    version: str
+    def __init__(self, id: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
 
 class TensorInfo(_message.Message):
     __slots__ = ("name", "type", "shape", "extent_names", "unknown_rank", "optional", "scale", "zero_point")
@@ -226,8 +262,50 @@ class TensorInfo(_message.Message):
     zero_point: int
     def __init__(self, name: _Optional[str] = ..., type: _Optional[_Union[_execution_pb2.ElementType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., extent_names: _Optional[_Iterable[str]] = ..., unknown_rank: _Optional[bool] = ..., optional: _Optional[bool] = ..., scale: _Optional[float] = ..., zero_point: _Optional[int] = ...) -> None: ...
 
+class ModelMetadata(_message.Message):
+    __slots__ = ("producer", "graph_name", "domain", "description", "graph_description", "version", "properties", "labels")
+    class PropertiesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Labels
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Labels, _Mapping]] = ...) -> None: ...
+    PRODUCER_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_NAME_FIELD_NUMBER: _ClassVar[int]
+    DOMAIN_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    GRAPH_DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    PROPERTIES_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    producer: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    properties: _containers.ScalarMap[str, str]
+    labels: _containers.MessageMap[str, Labels]
+    def __init__(self, producer: _Optional[str] = ..., graph_name: _Optional[str] = ..., domain: _Optional[str] = ..., description: _Optional[str] = ..., graph_description: _Optional[str] = ..., version: _Optional[int] = ..., properties: _Optional[_Mapping[str, str]] = ..., labels: _Optional[_Mapping[str, Labels]] = ...) -> None: ...
+
+class Labels(_message.Message):
+    __slots__ = ("names", "numbers")
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    numbers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., numbers: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class ModelInfo(_message.Message):
-    __slots__ = ("id", "inputs", "outputs", "engine", "engine_reason", "options", "from_cache")
+    __slots__ = ("id", "inputs", "outputs", "engine", "engine_reason", "options", "from_cache", "warnings", "metadata")
     ID_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -235,6 +313,8 @@ class ModelInfo(_message.Message):
     ENGINE_REASON_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     FROM_CACHE_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
     id: str
     inputs: _containers.RepeatedCompositeFieldContainer[TensorInfo]
     outputs: _containers.RepeatedCompositeFieldContainer[TensorInfo]
@@ -242,7 +322,9 @@ class ModelInfo(_message.Message):
     engine_reason: str
     options: ModelOptions
     from_cache: bool
-    def __init__(self, id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., from_cache: _Optional[bool] = ...) -> None: ...
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    metadata: ModelMetadata
+    def __init__(self, id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., from_cache: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., metadata: _Optional[_Union[ModelMetadata, _Mapping]] = ...) -> None: ...
 
 class SupportedOperations(_message.Message):
     __slots__ = ("operations",)

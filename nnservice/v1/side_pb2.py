@@ -26,7 +26,7 @@ from nnservice.v1 import execution_pb2 as nnservice_dot_v1_dot_execution__pb2
 from nnservice.v1 import service_pb2 as nnservice_dot_v1_dot_service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nnservice/v1/side.proto\x12\x0cnnservice.v1\x1a\x1cnnservice/v1/execution.proto\x1a\x1annservice/v1/service.proto\"V\n\tOpenBurst\x12\r\n\x05model\x18\x01 \x01(\t\x12(\n\x08priority\x18\x02 \x01(\x0e\x32\x16.nnservice.v1.Priority\x12\x10\n\x08previous\x18\x03 \x01(\x04\"\x89\x01\n\x0bSideRequest\x12+\n\rregister_pool\x18\x01 \x01(\x0b\x32\x12.nnservice.v1.PoolH\x00\x12\x16\n\x0crelease_pool\x18\x02 \x01(\x04H\x00\x12-\n\nopen_burst\x18\x03 \x01(\x0b\x32\x17.nnservice.v1.OpenBurstH\x00\x42\x06\n\x04\x63\x61ll\"o\n\tSideReply\x12$\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x13.nnservice.v1.ErrorH\x00\x12$\n\x05lease\x18\x02 \x01(\x0b\x32\x13.nnservice.v1.LeaseH\x00\x12\x0c\n\x02id\x18\x03 \x01(\x04H\x00\x42\x08\n\x06\x61nswerb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nnservice/v1/side.proto\x12\x0cnnservice.v1\x1a\x1cnnservice/v1/execution.proto\x1a\x1annservice/v1/service.proto\"i\n\tOpenBurst\x12\r\n\x05model\x18\x01 \x01(\t\x12(\n\x08priority\x18\x02 \x01(\x0e\x32\x16.nnservice.v1.Priority\x12\x10\n\x08previous\x18\x03 \x01(\x04\x12\x11\n\tpipelined\x18\x04 \x01(\x08\"\x89\x01\n\x0bSideRequest\x12+\n\rregister_pool\x18\x01 \x01(\x0b\x32\x12.nnservice.v1.PoolH\x00\x12\x16\n\x0crelease_pool\x18\x02 \x01(\x04H\x00\x12-\n\nopen_burst\x18\x03 \x01(\x0b\x32\x17.nnservice.v1.OpenBurstH\x00\x42\x06\n\x04\x63\x61ll\"o\n\tSideReply\x12$\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x13.nnservice.v1.ErrorH\x00\x12$\n\x05lease\x18\x02 \x01(\x0b\x32\x13.nnservice.v1.LeaseH\x00\x12\x0c\n\x02id\x18\x03 \x01(\x04H\x00\x42\x08\n\x06\x61nswerb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,9 +34,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nnservice.v1.side_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_OPENBURST']._serialized_start=99
-  _globals['_OPENBURST']._serialized_end=185
-  _globals['_SIDEREQUEST']._serialized_start=188
-  _globals['_SIDEREQUEST']._serialized_end=325
-  _globals['_SIDEREPLY']._serialized_start=327
-  _globals['_SIDEREPLY']._serialized_end=438
+  _globals['_OPENBURST']._serialized_end=204
+  _globals['_SIDEREQUEST']._serialized_start=207
+  _globals['_SIDEREQUEST']._serialized_end=344
+  _globals['_SIDEREPLY']._serialized_start=346
+  _globals['_SIDEREPLY']._serialized_end=457
 # @@protoc_insertion_point(module_scope)

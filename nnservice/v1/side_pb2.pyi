@@ -8,14 +8,16 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class OpenBurst(_message.Message):
-    __slots__ = ("model", "priority", "previous")
+    __slots__ = ("model", "priority", "previous", "pipelined")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     PREVIOUS_FIELD_NUMBER: _ClassVar[int]
+    PIPELINED_FIELD_NUMBER: _ClassVar[int]
     model: str
     priority: _service_pb2.Priority
     previous: int
-    def __init__(self, model: _Optional[str] = ..., priority: _Optional[_Union[_service_pb2.Priority, str]] = ..., previous: _Optional[int] = ...) -> None: ...
+    pipelined: bool
+    def __init__(self, model: _Optional[str] = ..., priority: _Optional[_Union[_service_pb2.Priority, str]] = ..., previous: _Optional[int] = ..., pipelined: _Optional[bool] = ...) -> None: ...
 
 class SideRequest(_message.Message):
     __slots__ = ("register_pool", "release_pool", "open_burst")

@@ -30,7 +30,7 @@ class ForkReply(_message.Message):
     def __init__(self, ready: _Optional[_Union[_service_pb2.Capabilities, _Mapping]] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., error: _Optional[_Union[_execution_pb2.Error, _Mapping]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("purpose", "options", "cores", "seat", "max_queue", "max_tensor_bytes", "max_memory_bytes", "max_execution_seconds")
+    __slots__ = ("purpose", "options", "cores", "seat", "max_queue", "max_tensor_bytes", "max_memory_bytes", "max_execution_seconds", "slow_seconds")
     class Purpose(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         PURPOSE_SOURCE: _ClassVar[Load.Purpose]
@@ -47,6 +47,7 @@ class Load(_message.Message):
     MAX_TENSOR_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_EXECUTION_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SLOW_SECONDS_FIELD_NUMBER: _ClassVar[int]
     purpose: Load.Purpose
     options: _service_pb2.ModelOptions
     cores: int
@@ -55,19 +56,22 @@ class Load(_message.Message):
     max_tensor_bytes: int
     max_memory_bytes: int
     max_execution_seconds: float
-    def __init__(self, purpose: _Optional[_Union[Load.Purpose, str]] = ..., options: _Optional[_Union[_service_pb2.ModelOptions, _Mapping]] = ..., cores: _Optional[int] = ..., seat: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_tensor_bytes: _Optional[int] = ..., max_memory_bytes: _Optional[int] = ..., max_execution_seconds: _Optional[float] = ...) -> None: ...
+    slow_seconds: float
+    def __init__(self, purpose: _Optional[_Union[Load.Purpose, str]] = ..., options: _Optional[_Union[_service_pb2.ModelOptions, _Mapping]] = ..., cores: _Optional[int] = ..., seat: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_tensor_bytes: _Optional[int] = ..., max_memory_bytes: _Optional[int] = ..., max_execution_seconds: _Optional[float] = ..., slow_seconds: _Optional[float] = ...) -> None: ...
 
 class Burst(_message.Message):
-    __slots__ = ("id", "lease", "nice", "relayed")
+    __slots__ = ("id", "lease", "nice", "relayed", "pipelined")
     ID_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
     NICE_FIELD_NUMBER: _ClassVar[int]
     RELAYED_FIELD_NUMBER: _ClassVar[int]
+    PIPELINED_FIELD_NUMBER: _ClassVar[int]
     id: int
     lease: int
     nice: int
     relayed: bool
-    def __init__(self, id: _Optional[int] = ..., lease: _Optional[int] = ..., nice: _Optional[int] = ..., relayed: _Optional[bool] = ...) -> None: ...
+    pipelined: bool
+    def __init__(self, id: _Optional[int] = ..., lease: _Optional[int] = ..., nice: _Optional[int] = ..., relayed: _Optional[bool] = ..., pipelined: _Optional[bool] = ...) -> None: ...
 
 class PoolKey(_message.Message):
     __slots__ = ("lease", "pool")
@@ -123,20 +127,31 @@ class Command(_message.Message):
     def __init__(self, add_file: _Optional[str] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., open_burst: _Optional[_Union[Burst, _Mapping]] = ..., renice: _Optional[_Union[Burst, _Mapping]] = ..., close_burst: _Optional[int] = ..., attach: _Optional[_Union[Attachment, _Mapping]] = ..., detach: _Optional[_Union[PoolKey, _Mapping]] = ..., ping: _Optional[bool] = ..., export: _Optional[bool] = ..., drain: _Optional[bool] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("loaded", "failed", "need_pool", "burst_closed", "exported")
+    __slots__ = ("loaded", "failed", "need_pool", "burst_closed", "exported", "notable")
     class Export(_message.Message):
         __slots__ = ("files",)
         FILES_FIELD_NUMBER: _ClassVar[int]
         files: _containers.RepeatedScalarFieldContainer[str]
         def __init__(self, files: _Optional[_Iterable[str]] = ...) -> None: ...
+    class Notable(_message.Message):
+        __slots__ = ("burst", "error", "timing")
+        BURST_FIELD_NUMBER: _ClassVar[int]
+        ERROR_FIELD_NUMBER: _ClassVar[int]
+        TIMING_FIELD_NUMBER: _ClassVar[int]
+        burst: int
+        error: _execution_pb2.Error
+        timing: _execution_pb2.Timing
+        def __init__(self, burst: _Optional[int] = ..., error: _Optional[_Union[_execution_pb2.Error, _Mapping]] = ..., timing: _Optional[_Union[_execution_pb2.Timing, _Mapping]] = ...) -> None: ...
     LOADED_FIELD_NUMBER: _ClassVar[int]
     FAILED_FIELD_NUMBER: _ClassVar[int]
     NEED_POOL_FIELD_NUMBER: _ClassVar[int]
     BURST_CLOSED_FIELD_NUMBER: _ClassVar[int]
     EXPORTED_FIELD_NUMBER: _ClassVar[int]
+    NOTABLE_FIELD_NUMBER: _ClassVar[int]
     loaded: bool
     failed: _execution_pb2.Error
     need_pool: PoolKey
     burst_closed: int
     exported: Report.Export
-    def __init__(self, loaded: _Optional[bool] = ..., failed: _Optional[_Union[_execution_pb2.Error, _Mapping]] = ..., need_pool: _Optional[_Union[PoolKey, _Mapping]] = ..., burst_closed: _Optional[int] = ..., exported: _Optional[_Union[Report.Export, _Mapping]] = ...) -> None: ...
+    notable: Report.Notable
+    def __init__(self, loaded: _Optional[bool] = ..., failed: _Optional[_Union[_execution_pb2.Error, _Mapping]] = ..., need_pool: _Optional[_Union[PoolKey, _Mapping]] = ..., burst_closed: _Optional[int] = ..., exported: _Optional[_Union[Report.Export, _Mapping]] = ..., notable: _Optional[_Union[Report.Notable, _Mapping]] = ...) -> None: ...

@@ -10,9 +10,9 @@ import traceback
 from typing import NoReturn
 
 from nnservice import engines
+from nnservice.channel import packets
+from nnservice.channel.wire import pack_error
 from nnservice.errors import ResourceExhausted
-from nnservice.memory import packets
-from nnservice.memory.wire import pack_error
 from nnservice.model import OperandType
 from nnservice.v1 import service_pb2
 from nnservice.v1 import worker_pb2 as pb

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
+from nnservice.channel import doorbell
+from nnservice.channel.wire import pack_error
 from nnservice.engines import Run, Session
 from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, MAX_LOOP_TIMEOUT, nowhere
 from nnservice.errors import InvalidArgument, OutputInsufficientSize
-from nnservice.memory import doorbell
 from nnservice.memory.pool import Span, check_spans
-from nnservice.memory.wire import pack_error
 from nnservice.numerics.elements import Array, Shape
 from nnservice.v1 import execution_pb2 as pb
 from nnservice.worker.pools import Attached

@@ -9,9 +9,10 @@ from time import monotonic_ns
 
 from google.protobuf.message import DecodeError
 
+from nnservice.channel import packets, worker_stats
+from nnservice.channel.wire import pack_error
 from nnservice.errors import Cancelled, Error, InvalidArgument, MissedDeadline
-from nnservice.memory import fences, packets, page
-from nnservice.memory.wire import pack_error
+from nnservice.memory import fences
 from nnservice.v1 import execution_pb2 as pb
 from nnservice.v1 import worker_pb2
 from nnservice.worker.binding import Binding
@@ -39,8 +40,8 @@ class Burst:
         self.id, self.lease, self.channel, self.slot = terms.id, terms.lease, channel, slot
         self._program, self._pools, self._watch = program, pools, watch
         self._words = program.words
-        self._counters = page.COUNTERS + page.BLOCK * terms.relayed
-        self._due = page.BURSTS + 2 * slot + 1
+        self._counters = worker_stats.COUNTERS + worker_stats.BLOCK * terms.relayed
+        self._due = worker_stats.BURSTS + 2 * slot + 1
         self._turn = Turn(terms.id, terms.nice)
         self._lock = threading.Lock()  # between the burst's thread and the monitor
         self._bindings: dict[bytes, Binding] = {}
@@ -135,12 +136,12 @@ class Burst:
                 if turn.interruption:
                     turn.interruption = None
                     self._bindings = {}  # a cancelled run is never used again
-        words[page.LAST_USED] = now = monotonic_ns()
+        words[worker_stats.LAST_USED] = now = monotonic_ns()
         if failure >= 0:
-            words[self._counters + page.ERRORS + failure] += 1
+            words[self._counters + worker_stats.ERRORS + failure] += 1
         elif binding is not None:
-            words[self._counters + page.BUCKETS + (now - started).bit_length()] += 1
-            words[self._counters + page.LATENCY_SUM] += now - started
+            words[self._counters + worker_stats.BUCKETS + (now - started).bit_length()] += 1
+            words[self._counters + worker_stats.LATENCY_SUM] += now - started
         return reply
 
     def _interpret(self, request: pb.Execution) -> tuple[Binding | None, bytes]:
@@ -238,12 +239,12 @@ class Burst:
 
     def _wait_for(self, awaited: list[int]) -> None:
         self._fence_interrupt = interrupt = os.eventfd(0)
-        self._words[page.FENCED] += 1
+        self._words[worker_stats.FENCED] += 1
         try:
             if not self._turn.interruption:
                 fences.wait_for(awaited, interrupt)
         finally:
-            self._words[page.FENCED] -= 1
+            self._words[worker_stats.FENCED] -= 1
             with self._lock:
                 self._fence_interrupt = -1
             os.close(interrupt)

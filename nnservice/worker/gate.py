@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable
 from time import monotonic_ns
 
+from nnservice.channel import worker_stats
 from nnservice.engines import Run
 from nnservice.errors import Error, ResourceExhausted
-from nnservice.memory import page
 from nnservice.v1 import worker_pb2 as pb
 from nnservice.worker.binding import Binding
 
@@ -45,7 +45,7 @@ class Gate:
         """Wait for a slot. False means that the turn was interrupted, or taken by a batch, and holds none."""
         with self._lock:
             if self._taken < self._slots and not self._waiting and not turn.alone:
-                self._taken = self._words[page.RUNNING] = self._taken + 1
+                self._taken = self._words[worker_stats.RUNNING] = self._taken + 1
                 self._budget[self._seat] += self._threads
                 return True
             if turn.interruption:
@@ -62,9 +62,9 @@ class Gate:
 
     def leave(self, turn: Turn) -> None:
         with self._lock:
-            self._taken = self._words[page.RUNNING] = 0 if turn.alone else self._taken - 1
+            self._taken = self._words[worker_stats.RUNNING] = 0 if turn.alone else self._taken - 1
             self._budget[self._seat] -= self._threads + turn.extra_threads
-            turn.extra_threads = self._words[page.ALONE] = 0
+            turn.extra_threads = self._words[worker_stats.ALONE] = 0
             if self._waiting:
                 self._admit()
 
@@ -91,7 +91,7 @@ class Gate:
             self._arrival.wait_for(lambda: len(self._waiting) >= expected, patience)
             taken = [turn for turn in self._waiting if wanted(turn)]
             self._waiting = [turn for turn in self._waiting if turn not in taken]
-            self._words[page.QUEUED] = len(self._waiting)
+            self._words[worker_stats.QUEUED] = len(self._waiting)
             return taken
 
     @property
@@ -101,11 +101,11 @@ class Gate:
     def _admit(self) -> None:
         while self._waiting and self._taken < (1 if self._waiting[0].alone else self._slots):
             turn = self._waiting.pop(0)
-            self._words[page.RUNNING] = self._taken + 1
+            self._words[worker_stats.RUNNING] = self._taken + 1
             self._taken = self._slots if turn.alone else self._taken + 1
             self._budget[self._seat] += self._threads
             if turn.alone:
-                self._words[page.ALONE] = turn.burst
+                self._words[worker_stats.ALONE] = turn.burst
             turn.admitted = True
             turn.wake.release()
-        self._words[page.QUEUED] = len(self._waiting)
+        self._words[worker_stats.QUEUED] = len(self._waiting)

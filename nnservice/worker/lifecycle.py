@@ -9,11 +9,11 @@ import threading
 from pathlib import Path
 
 from nnservice import engines
+from nnservice.channel import packets, worker_stats
+from nnservice.channel.wire import pack_error
 from nnservice.engines import Session
 from nnservice.errors import InvalidArgument
-from nnservice.memory import packets, page
 from nnservice.memory.sealed import Files, SealedFile
-from nnservice.memory.wire import pack_error
 from nnservice.v1 import service_pb2
 from nnservice.v1 import worker_pb2 as pb
 from nnservice.worker.monitor import Monitor
@@ -25,7 +25,7 @@ _STACK = 4 << 20
 
 def live(control_fd: int, page_fd: int, budget_fd: int) -> None:
     control = packets.adopt(control_fd)
-    words, budget = page.map_words(page_fd), page.map_words(budget_fd)
+    words, budget = worker_stats.map_words(page_fd), worker_stats.map_words(budget_fd)
     packets.close_all([page_fd, budget_fd])
     files, load = _receive_model(control)
     _confine(load.max_memory_bytes)

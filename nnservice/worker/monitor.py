@@ -9,10 +9,10 @@ import threading
 from queue import SimpleQueue
 from time import monotonic_ns
 
+from nnservice.channel import packets, worker_stats
+from nnservice.channel.wire import pack_error
 from nnservice.errors import Error, MissedDeadline, ResourceExhausted
-from nnservice.memory import packets, page
 from nnservice.memory.sealed import close_files
-from nnservice.memory.wire import pack_error
 from nnservice.v1 import execution_pb2
 from nnservice.v1 import worker_pb2 as pb
 from nnservice.worker.burst import Burst
@@ -29,7 +29,7 @@ class Monitor:
         self._bursts: dict[int, Burst] = {}
         self._watched: dict[int, Burst] = {}  # by descriptor, until they hang up
         self._ended: SimpleQueue[Burst] = SimpleQueue()
-        self._free_slots = list(range(page.MAX_BURSTS))[::-1]
+        self._free_slots = list(range(worker_stats.MAX_BURSTS))[::-1]
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK)
         self._next_look = _NEVER
         self._draining = self._exporting = self._garbage = False
@@ -89,7 +89,7 @@ class Monitor:
         try:
             slot = self._free_slots.pop()
             burst = Burst(terms, channel, slot, self._program, self._pools, self._watch)
-            self._words[page.BURSTS + 2 * slot] = terms.id
+            self._words[worker_stats.BURSTS + 2 * slot] = terms.id
             self._bursts[terms.id] = self._watched[channel.fileno()] = burst
             self._epoll.register(channel, select.EPOLLRDHUP)
             threading.Thread(target=self._serve, args=[burst], daemon=True).start()
@@ -144,7 +144,7 @@ class Monitor:
         self._next_look = soonest
 
     def _tick(self) -> None:
-        self._words[page.HEARTBEAT] += 1
+        self._words[worker_stats.HEARTBEAT] += 1
         limit = self._program.load.max_execution_seconds
         for burst in self._bursts.values():
             if (started := burst.started) and monotonic_ns() - started > limit * 1e9:

@@ -5,10 +5,10 @@ import threading
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from nnservice.channel import packets
+from nnservice.channel.wire import unpack_order
 from nnservice.errors import Error, NotFound
-from nnservice.memory import packets
 from nnservice.memory.pool import Mapping
-from nnservice.memory.wire import unpack_order
 from nnservice.v1 import worker_pb2 as pb
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nnservice.channel.wire import Rounding, unpack_type
 from nnservice.errors import InvalidArgument, ResourceExhausted
 from nnservice.memory.pool import BUFFER_HEADER
-from nnservice.memory.wire import Rounding, unpack_type
 from nnservice.model.signature import TensorSpec
 from nnservice.numerics.conversion import converter
 from nnservice.numerics.elements import Array, ElementType, Shape, decode, encode, view

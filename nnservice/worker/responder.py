@@ -3,8 +3,8 @@
 import socket
 from typing import Protocol
 
-from nnservice.memory.doorbell import COLLECT_TAG, RING, STATE
-from nnservice.memory.receiver import Receiver
+from nnservice.channel.doorbell import COLLECT_TAG, RING, STATE
+from nnservice.channel.receiver import Receiver
 from nnservice.v1 import execution_pb2 as pb
 
 _NEVER_BLOCK = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)

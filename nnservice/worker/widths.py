@@ -8,10 +8,10 @@ import contextlib
 import threading
 from collections import defaultdict
 
+from nnservice.channel.cores import change_core
 from nnservice.engines import Session
 from nnservice.engines.interface import WORTH_WIDENING
 from nnservice.errors import Error
-from nnservice.memory.cores import change_core
 from nnservice.v1 import service_pb2
 from nnservice.v1 import worker_pb2 as pb
 from nnservice.worker.gate import Gate, Turn

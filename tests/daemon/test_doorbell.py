@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.timing import neighbours
 from nnservice import errors
-from nnservice.memory import doorbell
+from nnservice.channel import doorbell
 from nnservice.v1 import execution_pb2 as ex
 from tests import graphs
 from tests.daemons import eventually

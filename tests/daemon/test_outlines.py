@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nnservice import errors
-from nnservice.memory import outline
+from nnservice.channel import outline
 from nnservice.v1 import execution_pb2 as ex
 from nnservice.v1 import service_pb2 as pb
 from tests import graphs

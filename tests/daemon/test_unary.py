@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from nnservice.api import unary
-from nnservice.memory.wire import ERROR_KEY
+from nnservice.channel.wire import ERROR_KEY
 from nnservice.v1 import execution_pb2 as ex
 from nnservice.v1 import service_pb2 as pb
 from tests import graphs

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nnservice.engines import saturation
+from nnservice.engines.onnx import saturation
 from tests.engines.models import load, parse
 
 # 64 products of the largest values. Kernels that saturate get half the sum, or less.

@@ -8,7 +8,7 @@ import pytest
 from google.protobuf.message import DecodeError
 
 from nnservice import errors
-from nnservice.engines.onnx_weights import parse_sparing
+from nnservice.engines.onnx.weights import parse_sparing
 from tests.engines.models import floats, load, parse
 
 SIDE = 1100  # a square of float32 is over the 4 MB from which weights are mapped

@@ -15,7 +15,7 @@ import pytest
 
 from nnservice import errors
 from nnservice.api.routing import CODES
-from nnservice.memory.wire import unpack_error
+from nnservice.channel.wire import unpack_error
 from nnservice.v1 import execution_pb2 as pb
 from nnservice.v1 import service_pb2, side_pb2
 from tests import graphs

@@ -10,13 +10,13 @@ from nnservice.api.open_inference.plan import REGION, Plan
 from nnservice.api.open_inference.protocol import parse_request, pb, raw_contents
 from nnservice.api.open_inference.regions import Region, Regions
 from nnservice.api.open_inference.statistics import Statistics
+from nnservice.channel import outline
+from nnservice.channel.burst import until
+from nnservice.channel.cancellation import Cancellation
+from nnservice.channel.outline import Outline, Outlines
 from nnservice.daemon.core import Daemon
-from nnservice.daemon.repository import Repository, Served
+from nnservice.daemon.repository.repository import Repository, Served
 from nnservice.errors import InvalidArgument, NotFound, ResourceExhausted
-from nnservice.memory import outline
-from nnservice.memory.cancellation import Cancellation
-from nnservice.memory.lane import until
-from nnservice.memory.outline import Outline, Outlines
 from nnservice.numerics.elements import Bytes
 
 _MAX_PLANS = 4096

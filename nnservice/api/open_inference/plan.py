@@ -7,10 +7,10 @@ from nnservice.api.framing import field_head
 from nnservice.api.open_inference.protocol import datatype, pb, read_parameters
 from nnservice.api.open_inference.regions import Region, Regions
 from nnservice.api.open_inference.statistics import Statistics
-from nnservice.daemon.repository import Served
+from nnservice.channel.layout import Layout
+from nnservice.channel.wire import OMITTED, Argument
+from nnservice.daemon.repository.repository import Served
 from nnservice.errors import InvalidArgument
-from nnservice.memory.layout import Layout
-from nnservice.memory.wire import OMITTED, Argument
 from nnservice.model.signature import TensorSpec, positions_of
 from nnservice.numerics.elements import Bytes
 from nnservice.v1 import service_pb2

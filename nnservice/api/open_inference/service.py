@@ -7,12 +7,12 @@ from nnservice import __version__
 from nnservice.api.open_inference.inference import Inference
 from nnservice.api.open_inference.protocol import datatype, parse_request, pb, read_parameters
 from nnservice.api.routing import Context, deadline_of
+from nnservice.channel.cancellation import Cancellation
+from nnservice.channel.wire import pack_error
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.quota import Quota
-from nnservice.daemon.repository import Repository
+from nnservice.daemon.repository.repository import Repository
 from nnservice.errors import Error, InvalidArgument, NotFound, Unsupported
-from nnservice.memory.cancellation import Cancellation
-from nnservice.memory.wire import pack_error
 from nnservice.model.signature import TensorSpec
 
 SERVICE = pb.service

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import onnx
 
 from nnservice.engines.interface import Support
-from nnservice.engines.onnx_checks import inferred
+from nnservice.engines.onnx.checks import inferred
 from nnservice.errors import InvalidModel, Unsupported
 
 

@@ -2,10 +2,10 @@
 
 import functools
 
+from nnservice.channel import doorbell
+from nnservice.channel.packets import MAX_PACKET
+from nnservice.channel.wire import STAGED, Argument
 from nnservice.errors import ResourceExhausted
-from nnservice.memory import doorbell
-from nnservice.memory.packets import MAX_PACKET
-from nnservice.memory.wire import STAGED, Argument
 from nnservice.numerics.elements import Array, ElementType, view
 from nnservice.v1 import execution_pb2 as pb
 

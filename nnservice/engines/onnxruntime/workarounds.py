@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from nnservice.engines.onnx_checks import element_types
-from nnservice.engines.onnx_model import OnnxModel
+from nnservice.engines.onnx.checks import element_types
+from nnservice.engines.onnx.model import OnnxModel
 
 
 class _Widening(NamedTuple):

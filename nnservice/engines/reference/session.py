@@ -13,8 +13,8 @@ from onnx.reference.ops import op_max_pool
 
 from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, Node, Options, Run, Session, Slot
 from nnservice.engines.limits import BAD_INPUTS, translate
-from nnservice.engines.onnx_checks import validate
-from nnservice.engines.onnx_model import PACKED_BITS, OnnxModel
+from nnservice.engines.onnx.checks import validate
+from nnservice.engines.onnx.model import PACKED_BITS, OnnxModel
 from nnservice.engines.trace import trace_event
 from nnservice.errors import Cancelled, InvalidArgument, InvalidModel, Unsupported
 from nnservice.model.signature import TensorSpec

@@ -11,8 +11,8 @@ from os import sched_yield
 from threading import get_ident
 from time import monotonic_ns
 
-from nnservice.memory.cores import change_core
-from nnservice.memory.packets import MAX_PACKET
+from nnservice.channel.cores import change_core
+from nnservice.channel.packets import MAX_PACKET
 
 _SHORTEST_POLL = 60_000
 _LONGEST_POLL = 600_000  # past this, waking up is a small part of the wait

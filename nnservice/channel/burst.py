@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from time import monotonic
 from typing import NamedTuple, Protocol
 
+from nnservice.channel import doorbell, packets
+from nnservice.channel.doorbell import RING, STATE
+from nnservice.channel.layout import Arguments, Layout, Placed
+from nnservice.channel.receiver import Receiver
+from nnservice.channel.wire import STAGED, Argument, unpack_error
 from nnservice.errors import Cancelled, MissedDeadline, WorkerLost
-from nnservice.memory import doorbell, packets
-from nnservice.memory.doorbell import RING, STATE
-from nnservice.memory.layout import Arguments, Layout, Placed
 from nnservice.memory.pool import ALIGNMENT, Mapping
-from nnservice.memory.receiver import Receiver
-from nnservice.memory.wire import STAGED, Argument, unpack_error
 from nnservice.numerics.elements import ElementType, view
 from nnservice.v1 import execution_pb2 as pb
 
@@ -35,7 +35,7 @@ class Link(Protocol):
         """A new channel, whose first packet will say whether it opened."""
 
 
-class Terms(NamedTuple):
+class RunOptions(NamedTuple):
     """What one execution asks for besides its arguments."""
 
     deadline: float | None = None  # on time.monotonic()
@@ -52,12 +52,12 @@ class Terms(NamedTuple):
         return control
 
 
-NO_TERMS = Terms()
+DEFAULT_OPTIONS = RunOptions()
 
 
-def until(deadline: float | None) -> Terms:
-    """Without a deadline this is NO_TERMS itself, which lanes look for to take their shortest way."""
-    return NO_TERMS if deadline is None else Terms(deadline)
+def until(deadline: float | None) -> RunOptions:
+    """Without a deadline this is DEFAULT_OPTIONS itself, which lanes look for to take their shortest way."""
+    return DEFAULT_OPTIONS if deadline is None else RunOptions(deadline)
 
 
 def _nanoseconds(seconds: float) -> int:
@@ -106,7 +106,7 @@ class _Staging:
             self._link.drop_pool(pool)
 
 
-class Lane:
+class BurstClient:
     """One execution at a time. It survives its worker: a channel that closes is replaced and the request repeated."""
 
     def __init__(self, link: Link, polls: bool = True) -> None:
@@ -147,7 +147,7 @@ class Lane:
     def wipe_outputs(self) -> None:
         view(self._outputs.memory, ElementType.UINT8, [len(self._outputs.memory)]).fill(0)
 
-    def execute(self, layout: Layout, terms: Terms = NO_TERMS, reply: bytes | None = None) -> None:
+    def execute(self, layout: Layout, terms: RunOptions = DEFAULT_OPTIONS, reply: bytes | None = None) -> None:
         """Run, and leave the answer in `layout`. Given a reply, go on from an exchange that `send` began.
 
         Staged outputs grow as needed. Any other that is too small is left for the caller to find in the result.
@@ -156,7 +156,11 @@ class Lane:
         for _ in range(_MAX_ATTEMPTS):
             if reply is None:
                 try:
-                    if self._repeatable is not layout or terms is not NO_TERMS or (reply := self._ring(layout)) is None:
+                    if (
+                        self._repeatable is not layout
+                        or terms is not DEFAULT_OPTIONS
+                        or (reply := self._ring(layout)) is None
+                    ):
                         if not self.try_send(layout, terms, alone):
                             self.send(layout, terms, alone)
                         reply = self.receive(polled=layout.sleeps)
@@ -166,20 +170,22 @@ class Lane:
             if not reply:
                 alone = True
             elif reply == layout.reply or self.settle(layout, reply):
-                if terms is NO_TERMS and not alone and not layout.sleeps:
+                if terms is DEFAULT_OPTIONS and not alone and not layout.sleeps:
                     self._repeatable = layout
                 return
             reply = None
         raise WorkerLost(f"the execution was interrupted {_MAX_ATTEMPTS} times")
 
-    def send(self, layout: Layout, terms: Terms = NO_TERMS, alone: bool = False, fences: Sequence[int] = ()) -> None:
+    def send(
+        self, layout: Layout, terms: RunOptions = DEFAULT_OPTIONS, alone: bool = False, fences: Sequence[int] = ()
+    ) -> None:
         attempts = _MAX_ATTEMPTS
         while not self.try_send(layout, terms, alone, fences):
             if not (attempts := attempts - 1):
                 raise WorkerLost(f"{_MAX_ATTEMPTS} workers in a row ended before they took the request")
             self._open(self._burst if alone else 0, terms.deadline)  # a verdict is for the execution that earned it
 
-    def try_send(self, layout: Layout, terms: Terms, alone: bool = False, fences: Sequence[int] = ()) -> bool:
+    def try_send(self, layout: Layout, terms: RunOptions, alone: bool = False, fences: Sequence[int] = ()) -> bool:
         """Send if the channel is open. This never waits."""
         if self._pending:  # an exception came between a request and its reply, which must not pass for this one's
             self.abort()
@@ -188,7 +194,7 @@ class Lane:
             raise Cancelled("the execution was cancelled")
         if channel is None:
             return False
-        if terms is not NO_TERMS or alone or fences:
+        if terms is not DEFAULT_OPTIONS or alone or fences:
             control = terms.control()
             control.alone, control.fenced = alone, bool(fences)
             message += pb.Execution(control=control).SerializeToString()  # protobuf merges what is joined

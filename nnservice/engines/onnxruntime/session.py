@@ -16,10 +16,10 @@ from onnxruntime.capi import _pybind_state as ort
 from nnservice.engines.compiled import Compiled, pack
 from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, Node, Options, Run, Session, Slot, nowhere
 from nnservice.engines.limits import return_free_memory
-from nnservice.engines.onnx_model import WORTH_MAPPING, OnnxModel, resolve_external_data
-from nnservice.engines.ort_mends import mended
-from nnservice.engines.ort_run import OrtRun, explain
-from nnservice.engines.saturation import needs_engine_guard, with_unsigned_weights
+from nnservice.engines.onnx.model import WORTH_MAPPING, OnnxModel, resolve_external_data
+from nnservice.engines.onnx.saturation import needs_engine_guard, with_unsigned_weights
+from nnservice.engines.onnxruntime.run import OrtRun, explain
+from nnservice.engines.onnxruntime.workarounds import mended
 from nnservice.engines.shapes import ShapeOracle
 from nnservice.engines.trace import trace_event
 from nnservice.errors import InvalidModel, Unsupported

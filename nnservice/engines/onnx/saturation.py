@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from nnservice.engines.onnx_checks import element_types
-from nnservice.engines.onnx_model import OnnxModel
+from nnservice.engines.onnx.checks import element_types
+from nnservice.engines.onnx.model import OnnxModel
 
 # The positions of the weights and of their zero point.
 _INTEGER_KERNELS = {"MatMulInteger": (1, 3), "QLinearMatMul": (3, 5), "QLinearConv": (3, 5)}

@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from nnservice.engines.limits import check_size
-from nnservice.engines.onnx_checks import inferred
-from nnservice.engines.onnx_weights import Span, parse_sparing
+from nnservice.engines.onnx.checks import inferred
+from nnservice.engines.onnx.weights import Span, parse_sparing
 from nnservice.errors import InvalidModel, MissingFiles, Unsupported
 from nnservice.memory.sealed import MAIN, Files, SealedFile
 from nnservice.model.signature import TensorSpec

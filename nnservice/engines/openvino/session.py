@@ -18,8 +18,8 @@ import onnx
 from nnservice.engines.compiled import Compiled, pack
 from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, Node, Options, Run, Session, Slot
 from nnservice.engines.limits import BAD_INPUTS, check_size, translate
-from nnservice.engines.onnx_model import OnnxModel
-from nnservice.engines.saturation import saturates
+from nnservice.engines.onnx.model import OnnxModel
+from nnservice.engines.onnx.saturation import saturates
 from nnservice.engines.trace import trace_event
 from nnservice.errors import Cancelled, Error, InvalidArgument, InvalidModel, Unsupported
 from nnservice.memory.sealed import MAIN, WEIGHTS, Files, SealedFile

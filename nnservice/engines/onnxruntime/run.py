@@ -11,7 +11,7 @@ from onnxruntime.capi import _pybind_state as ort
 
 from nnservice.engines.interface import Run, Slot
 from nnservice.engines.limits import BAD_INPUTS, translate
-from nnservice.engines.onnx_model import PACKED_BITS
+from nnservice.engines.onnx.model import PACKED_BITS
 from nnservice.engines.shapes import ShapeOracle
 from nnservice.errors import Cancelled, Error, InvalidArgument, Unsupported
 from nnservice.model.signature import TensorSpec

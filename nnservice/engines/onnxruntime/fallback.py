@@ -11,12 +11,12 @@ import onnx.inliner
 from onnx import ModelProto, NodeProto
 from onnxruntime.capi import _pybind_state as ort
 
-from nnservice.engines import ort as engine
-from nnservice.engines import reference
 from nnservice.engines.interface import Options, Session
-from nnservice.engines.onnx_checks import tensor_types, validate
-from nnservice.engines.onnx_model import OnnxModel, all_nodes
-from nnservice.engines.ort_run import in_numpy
+from nnservice.engines.onnx.checks import tensor_types, validate
+from nnservice.engines.onnx.model import OnnxModel, all_nodes
+from nnservice.engines.onnxruntime import session as engine
+from nnservice.engines.onnxruntime.run import in_numpy
+from nnservice.engines.reference import session as reference
 from nnservice.errors import InvalidModel, Unsupported
 from nnservice.numerics.elements import ElementType
 

@@ -6,13 +6,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from time import monotonic, thread_time
 from typing import Literal, NamedTuple
 
+from nnservice.channel.wire import pack_error, unpack_error
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.leases import Lease
 from nnservice.daemon.prepared import Prepared
-from nnservice.daemon.repository_layout import Stamp, Version, scan
-from nnservice.daemon.repository_loading import Attempt
+from nnservice.daemon.repository.layout import Stamp, Version, scan
+from nnservice.daemon.repository.loading import Attempt
 from nnservice.errors import Error, InvalidArgument, NotFound, Unavailable, Unsupported
-from nnservice.memory.wire import pack_error, unpack_error
 
 log = logging.getLogger(__name__)
 

@@ -10,15 +10,15 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from nnservice.channel.burst import RunOptions
+from nnservice.channel.wire import Argument
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.leases import Lease
 from nnservice.daemon.prepared import Prepared
-from nnservice.daemon.repository_layout import Stamp, Version, stamp
+from nnservice.daemon.repository.layout import Stamp, Version, stamp
 from nnservice.daemon.source import Source
 from nnservice.errors import Error, InvalidArgument, InvalidModel, MissingFiles, Unavailable, WorkerLost
-from nnservice.memory.lane import Terms
 from nnservice.memory.sealed import MAIN, WEIGHTS
-from nnservice.memory.wire import Argument
 from nnservice.model.paths import companion
 from nnservice.numerics.elements import encode
 from nnservice.numerics.samples import generate
@@ -141,7 +141,7 @@ def _warm(daemon: Daemon, model: Prepared) -> None:
     data = [encode(generate(*tensor)) for tensor in tensors]
     inputs = tuple(Argument(*tensor, len(raw)) for tensor, raw in zip(tensors, data, strict=True))
     outputs = tuple(Argument(spec.type) for spec in specs.outputs)
-    terms = Terms(monotonic() + _WARM_UP_SECONDS)
+    terms = RunOptions(monotonic() + _WARM_UP_SECONDS)
     try:
         with daemon.relay.execute(model, inputs, outputs, [[raw] for raw in data], terms=terms):
             pass

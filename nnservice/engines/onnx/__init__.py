@@ -1,0 +1,1 @@
+"""The ONNX format, for every engine that reads it."""

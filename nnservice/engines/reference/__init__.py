@@ -1,0 +1,1 @@
+"""The `reference` engine: ONNX's own evaluator, in NumPy."""
