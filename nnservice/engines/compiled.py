@@ -5,13 +5,16 @@ import os
 from dataclasses import asdict
 from typing import Any
 
+from google.protobuf.json_format import MessageToDict, ParseDict
+
 from nnservice.engines.interface import Session
 from nnservice.errors import InvalidModel
 from nnservice.memory.sealed import MAIN, Files, SealedFile
 from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import ElementType
+from nnservice.v1.service_pb2 import ModelMetadata
 
-_MAGIC = b"nnservice compiled 1\n"
+_MAGIC = b"nnservice compiled 2\n"
 _SOURCE = "source"
 
 
@@ -20,6 +23,8 @@ def pack(session: Session, parts: Files, **details: Any) -> Files:
     manifest = {
         "engine": session.engine,
         "reason": session.reason,
+        "warnings": session.warnings,
+        "metadata": MessageToDict(session.metadata),
         "inputs": list(map(asdict, session.inputs)),
         "outputs": list(map(asdict, session.outputs)),
         **details,
@@ -44,6 +49,8 @@ class Compiled:
         self.details: dict[str, Any] = json.loads(raw[len(_MAGIC) :])
         self.engine: str = self.details["engine"]
         self.reason: str = self.details["reason"]
+        self.warnings = tuple(self.details["warnings"])
+        self.metadata = ParseDict(self.details["metadata"], ModelMetadata())
         self.inputs = tuple(map(_spec, self.details["inputs"]))
         self.outputs = tuple(map(_spec, self.details["outputs"]))
         self.source = {name: files[f"{_SOURCE}{index}"] for index, name in enumerate(self.details.get("source", ()))}

@@ -9,6 +9,7 @@ from nnservice.errors import Unsupported
 from nnservice.memory.sealed import Files
 from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import Array, Shape
+from nnservice.v1.service_pb2 import ModelMetadata
 
 DEFAULT_LOOP_TIMEOUT = 2.0
 MAX_LOOP_TIMEOUT = 15.0
@@ -30,6 +31,8 @@ class Options:
     threads: int = 1
     max_tensor_bytes: int = 1 << 33
     width: int = 1  # the threads that the worker will ask of `with_threads` if they pay; 1 if it will not
+    signature: str = ""  # of a .tflite model; empty for serving_default, where there is one
+    tolerance: float = 0.0  # lets engine=auto take bfloat16, if outputs agree within this fraction of the largest
 
 
 class Support(NamedTuple):
@@ -69,6 +72,8 @@ class Session(ABC):
 
     engine: str
     reason: str = ""  # why this engine, where it is not simply the default or the one asked for
+    warnings: tuple[str, ...] = ()  # why the model is served more slowly than was asked
+    metadata = ModelMetadata()  # the default is shared: assign a new message, and never change this one
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
 

@@ -81,7 +81,7 @@ def open_compiled(files: Files, options: Options) -> Session:
         session = open_model(compiled.source, options)
     else:
         session = choose(ENGINES[compiled.engine].formats[0], options).load().open_compiled(compiled, options)
-    session.reason = compiled.reason
+    session.reason, session.warnings, session.metadata = compiled.reason, compiled.warnings, compiled.metadata
     return session
 
 
