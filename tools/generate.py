@@ -18,9 +18,8 @@ def run_protoc(*arguments: object) -> None:
 def generate(out: Path) -> None:
     run_protoc(f"--python_out={out}", f"--pyi_out={out}", *sorted(PROTOS.glob("nnservice/v1/*.proto")))
     # Others' packages stay out of protobuf's default pool, so they ship as descriptors and not as modules.
-    (out / "nnservice/api").mkdir()
     for proto in sorted(PROTOS.glob("foreign/*.proto")):
-        run_protoc(f"--descriptor_set_out={out}/nnservice/api/{proto.stem}.binpb", proto)
+        run_protoc(f"--descriptor_set_out={out}/nnservice/v1/{proto.stem}.binpb", proto)
 
 
 def main() -> None:

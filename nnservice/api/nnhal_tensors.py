@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from nnservice.api.foreign import Protocol
 from nnservice.api.framing import field_head, split
 from nnservice.channel.layout import Layout
 from nnservice.channel.wire import Argument
 from nnservice.errors import InvalidArgument
 from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import Bytes, ElementType
+from nnservice.v1.foreign import Protocol
 
 pb = Protocol("nnhal")
 

@@ -14,6 +14,7 @@ from nnservice.api.routing import routes
 from nnservice.api.unary import Shortcut
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.metrics import Metrics
+from nnservice.daemon.repository.host import Host
 from nnservice.daemon.repository.repository import Repository
 
 
@@ -21,7 +22,7 @@ def add_services(server: grpc.Server, daemon: Daemon, metrics: Metrics, shortcut
     edges = [
         (native.SERVICE, native.Native(daemon)),
         (nnhal.SERVICE, nnhal.Detection(daemon)),
-        (open_inference.SERVICE, open_inference.OpenInference(daemon, Repository(daemon))),
+        (open_inference.SERVICE, open_inference.OpenInference(daemon, Repository(Host(daemon)))),
     ]
     for service, edge in edges:
         handlers = routes(service, edge, metrics)

@@ -1,1 +1,1 @@
-"""Generated from protos/nnservice/v1 by tools/generate.py."""
+"""Generated from protos/ by tools/generate.py, except for foreign.py."""

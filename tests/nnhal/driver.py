@@ -7,7 +7,7 @@ import grpc
 import numpy as np
 from google.protobuf.message_factory import GetMessageClass
 
-from nnservice.api.foreign import Protocol
+from nnservice.v1.foreign import Protocol
 
 pb = Protocol("nnhal")
 

@@ -15,7 +15,8 @@ from nnservice.channel.burst import until
 from nnservice.channel.cancellation import Cancellation
 from nnservice.channel.outline import Outline, Outlines
 from nnservice.daemon.core import Daemon
-from nnservice.daemon.repository.repository import Repository, Served
+from nnservice.daemon.repository.repository import Repository
+from nnservice.daemon.repository.served import Served
 from nnservice.errors import InvalidArgument, NotFound, ResourceExhausted
 from nnservice.numerics.elements import Bytes
 
@@ -61,8 +62,8 @@ class Inference:
                 except Exception as error:
                     # A model or a region may have been replaced since we looked.
                     if plan is None or not isinstance(error, NotFound) or self._is_current(plan):
-                        if served := self._repository.served.get(parse_request(message)[0].model_name):
-                            self.statistics(served).failed(monotonic() - began)
+                        if versions := self._repository.served.get(parse_request(message)[0].model_name):
+                            self.statistics(versions[max(versions)]).failed(monotonic() - began)
                         raise
 
     def _read(self, message: bytes) -> tuple[Plan, list[Bytes], bytes]:
@@ -81,7 +82,7 @@ class Inference:
         return plan, data, tail
 
     def _is_current(self, plan: Plan) -> bool:
-        if self._repository.served.get(plan.served.model.name) is not plan.served:
+        if plan.served.retired:
             return False
         return not plan.regions or all(self.regions.named.get(region.name) is region for region in plan.regions)
 

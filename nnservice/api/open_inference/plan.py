@@ -9,7 +9,7 @@ from nnservice.api.open_inference.regions import Region, Regions
 from nnservice.api.open_inference.statistics import Statistics
 from nnservice.channel.layout import Layout
 from nnservice.channel.wire import OMITTED, Argument
-from nnservice.daemon.repository.repository import Served
+from nnservice.daemon.repository.served import Served
 from nnservice.errors import InvalidArgument
 from nnservice.model.signature import TensorSpec, positions_of
 from nnservice.numerics.elements import Bytes

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from nnservice.api.foreign import Protocol
 from nnservice.api.framing import split
 from nnservice.errors import InvalidArgument, Unsupported
 from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import Bytes, ElementType, encode
+from nnservice.v1.foreign import Protocol
 
 pb = Protocol("open_inference")
 

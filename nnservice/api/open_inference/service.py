@@ -41,11 +41,12 @@ class OpenInference:
         return pb.ServerMetadataResponse(name="nnservice", version=__version__, extensions=[*_EXTENSIONS, *more])
 
     def ModelReady(self, request: Any, context: Context) -> Any:
-        served = self._repository.served.get(request.name)
-        return pb.ModelReadyResponse(ready=served is not None and request.version in ("", str(served.version)))
+        versions = self._repository.served.get(request.name, {})
+        return pb.ModelReadyResponse(ready=any(request.version in ("", str(number)) for number in versions))
 
     def ModelMetadata(self, request: Any, context: Context) -> Any:
-        model, version = self._repository.find(request.name, request.version)
+        served = self._repository.find(request.name, request.version)
+        model, version = served.model, served.version
         inputs, outputs = (
             [{"name": spec.name, "datatype": datatype(spec), "shape": _shape(spec)} for spec in specs]
             for specs in model.signature
@@ -55,7 +56,7 @@ class OpenInference:
         )
 
     def ModelConfig(self, request: Any, context: Context) -> Any:
-        model, _ = self._repository.find(request.name, request.version)
+        model = self._repository.find(request.name, request.version).model
         specs, engine = model.signature, model.info.engine
         batched = model.options.max_batch > 1 and all(
             spec.shape and isinstance(spec.shape[0], str) for spec in (*specs.inputs, *specs.outputs)
@@ -79,7 +80,7 @@ class OpenInference:
         if request.name:
             chosen = [self._repository.find(request.name, request.version)]
         else:
-            chosen = [served for _, served in sorted(self._repository.served.copy().items())]
+            chosen = [one for _, each in sorted(self._repository.served.copy().items()) for one in each.values()]
         return pb.ModelStatisticsResponse(model_stats=[self._inference.statistics(each).pack() for each in chosen])
 
     def ModelInfer(self, message: bytes, context: Context) -> bytes:

@@ -7,20 +7,15 @@ import stat
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
-from nnservice.channel.burst import RunOptions
-from nnservice.channel.wire import Argument
-from nnservice.daemon.core import Daemon
-from nnservice.daemon.leases import Lease
 from nnservice.daemon.prepared import Prepared
+from nnservice.daemon.repository.host import Host
 from nnservice.daemon.repository.layout import Stamp, Version, stamp
 from nnservice.daemon.source import Source
 from nnservice.errors import Error, InvalidArgument, InvalidModel, MissingFiles, Unavailable, WorkerLost
 from nnservice.memory.sealed import MAIN, WEIGHTS
 from nnservice.model.paths import companion
-from nnservice.numerics.elements import encode
 from nnservice.numerics.samples import generate
 from nnservice.v1 import service_pb2 as pb
 
@@ -51,22 +46,22 @@ class Attempt:
     def outdated(self) -> bool:
         return self.look() != self._stamp
 
-    def load(self, daemon: Daemon, lease: Lease, name: str) -> Prepared:
+    def load(self, host: Host, name: str) -> Prepared:
         """The model, warm, with a hold for the lease."""
         if self.version.fault:
             raise InvalidModel(self.version.fault)
-        model = self._prepare(daemon, lease, name, _read_options(self.version.settings))
+        model = self._prepare(host, name, _read_options(self.version.settings))
         try:
-            _warm(daemon, model)
+            _warm(host, model)
         except BaseException:
-            daemon.release_model(lease, model.id)
+            host.release(model)
             raise
         return model
 
-    def _prepare(self, daemon: Daemon, lease: Lease, name: str, options: pb.ModelOptions) -> Prepared:
+    def _prepare(self, host: Host, name: str, options: pb.ModelOptions) -> Prepared:
         while True:
             try:
-                return daemon.models.prepare(self._read(daemon), options, lease, None, name)
+                return host.prepare(self._read(host), options, name)
             except MissingFiles as missing:
                 more = {n: str(companion(Path(self.version.path), n)) for n in missing.names if n not in self._files}
                 if not more:
@@ -74,14 +69,14 @@ class Attempt:
                 self._files = self._files | more
                 self._stamp += stamp(more.values())
 
-    def _read(self, daemon: Daemon) -> Source:
-        source = daemon.models.new_source()
+    def _read(self, host: Host) -> Source:
+        source = host.new_source()
         try:
             for name, path in self._files.items():
                 if name != WEIGHTS or os.path.lexists(path):  # an IR without constants needs no .bin
                     with _opened(path) as (fd, size):
                         source.expect(size)
-                        daemon.models.make_room(size)
+                        host.make_room(size)
                         source.add_range(name, fd, 0, size)
             # Or a volume that was swapped just now would give us one version's graph and another's weights.
             if self.outdated:
@@ -131,20 +126,16 @@ def _options(settings: dict[str, Any]) -> pb.ModelOptions:
     return pb.ModelOptions(**settings)
 
 
-def _warm(daemon: Daemon, model: Prepared) -> None:
+def _warm(host: Host, model: Prepared) -> None:
     """Run once on made-up inputs. A sound model may refuse those, but may not crash on them."""
     specs = model.signature
     shapes = [tuple(1 if isinstance(extent, str) else extent for extent in spec.shape or ()) for spec in specs.inputs]
     tensors = [(spec.type, shape) for spec, shape in zip(specs.inputs, shapes, strict=True)]
     if sum(element.nbytes(shape) for element, shape in tensors) > _MAX_WARM_UP_BYTES:
         return
-    data = [encode(generate(*tensor)) for tensor in tensors]
-    inputs = tuple(Argument(*tensor, len(raw)) for tensor, raw in zip(tensors, data, strict=True))
-    outputs = tuple(Argument(spec.type) for spec in specs.outputs)
-    terms = RunOptions(monotonic() + _WARM_UP_SECONDS)
     try:
-        with daemon.relay.execute(model, inputs, outputs, [[raw] for raw in data], terms=terms):
-            pass
+        arrays = {spec.name: generate(*tensor) for spec, tensor in zip(specs.inputs, tensors, strict=True)}
+        host.run(model, arrays, _WARM_UP_SECONDS)
     except WorkerLost:
         raise
     except Error as error:

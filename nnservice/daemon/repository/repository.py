@@ -7,16 +7,15 @@ from time import monotonic, thread_time
 from typing import Literal, NamedTuple
 
 from nnservice.channel.wire import pack_error, unpack_error
-from nnservice.daemon.core import Daemon
-from nnservice.daemon.leases import Lease
 from nnservice.daemon.prepared import Prepared
+from nnservice.daemon.repository.host import Host
 from nnservice.daemon.repository.layout import Stamp, Version, scan
 from nnservice.daemon.repository.loading import Attempt
-from nnservice.errors import Error, InvalidArgument, NotFound, Unavailable, Unsupported
+from nnservice.daemon.repository.served import Served
+from nnservice.errors import Error, InvalidArgument, NotFound, Unavailable, UnknownModel, Unsupported
 
 log = logging.getLogger(__name__)
 
-_OBJECTION = "a model of --models has never loaded"
 _REST_PER_SCAN = 2000  # times a scan's CPU time, so that a large folder is polled less often, not at more cost
 _ALERT_SECONDS = 10.0  # but not for this long after a change
 _FIRST_RETRY = 1.0
@@ -24,11 +23,6 @@ _LONGEST_RETRY = 300.0
 
 State = Literal["READY", "LOADING", "UNAVAILABLE"]
 Sight = tuple[tuple[Version, Stamp], ...]
-
-
-class Served(NamedTuple):
-    model: Prepared
-    version: int
 
 
 class Row(NamedTuple):
@@ -58,35 +52,34 @@ class _Entry:
 
 
 class Repository:
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon, self._root = daemon, daemon.settings.models
-        self._lease = Lease(daemon.settings)
-        self._lease.models.limit = daemon.settings.max_models
+    def __init__(self, host: Host) -> None:
+        self._host, self._root = host, host.settings.models
+        self._loading: set[str] = set()
         self._lock = threading.Lock()
-        self._loaders = ThreadPoolExecutor(max(2, min(daemon.settings.cores, 8)), "repository")
+        self._loaders = ThreadPoolExecutor(max(2, min(host.settings.cores, 8)), "repository")
         self._entries: dict[str, _Entry] = {}
         self._awaited: set[str] = set()
         self._changed_at = monotonic()
-        self.served: dict[str, Served] = {}
+        self.served: dict[str, dict[int, Served]] = {}
         if self._root:
             self._start()
 
     def find(self, name: str, version: str = "") -> Served:
-        loading, served = name in self._daemon.models.expected, self.served.get(name)
+        loading, served = name in self._loading, self._current(name)
         if served is None:
             if loading:
                 raise Unavailable(f"model {name!r} is still loading")
             reason = next((row.reason for row in self.index() if row.name == name and row.reason), "")
-            raise NotFound(f"model {name!r} is not being served: {reason}") if reason else self._unknown(name)
+            raise UnknownModel(f"model {name!r} is not being served: {reason}") if reason else self._unknown(name)
         if version and version != str(served.version):
-            raise NotFound(f"model {name!r} is served in version {served.version}, not {version[:80]!r}")
+            raise UnknownModel(f"model {name!r} is served in version {served.version}, not {version[:80]!r}")
         return served
 
     def index(self) -> list[Row]:
         """For each model, the version that serves, and any that should have taken its place."""
         rows = []
         for name, entry in sorted(self._entries.copy().items()):
-            served, attempts = self.served.get(name), entry.attempts.copy()
+            served, attempts = self._current(name), entry.attempts.copy()
             for version in entry.versions:
                 attempt = attempts.get(version)
                 if attempt and attempt is entry.winner:
@@ -124,8 +117,15 @@ class Repository:
                 entry.unloaded = True
                 self._serve(entry, None, None)
 
+    def _current(self, name: str) -> Served | None:
+        return next(iter(self.served.get(name, {}).values()), None)
+
+    def _settle(self, name: str) -> None:
+        self._loading.discard(name)
+        self._host.publish(name, served.model if (served := self._current(name)) else None, False)
+
     def _unknown(self, name: str) -> NotFound:
-        return NotFound(f"no model {name[:300]!r} is here" + ("" if self._root else "; the daemon has no --models"))
+        return UnknownModel(f"no model {name[:300]!r} is here" + ("" if self._root else "; the daemon has no --models"))
 
     def _scan(self) -> dict[str, tuple[Version, ...]]:
         try:
@@ -139,18 +139,20 @@ class Repository:
     def _start(self) -> None:
         found = self._scan()
         self._awaited = set(found)
-        self._daemon.models.expected.update(found)
-        self._daemon.readiness.set(_OBJECTION, bool(found))
+        self._loading.update(found)
+        for name in found:
+            self._host.publish(name, None, True)
+        self._host.set_ready(not found)
         for name, versions in sorted(found.items()):
             entry = self._entry(name, versions)
             entry.job = self._loaders.submit(self._update, entry)
-        if self._daemon.settings.models_poll:
+        if self._host.settings.models_poll:
             threading.Thread(target=self._watch, name="repository", daemon=True).start()
 
     def _watch(self) -> None:
         """By polling, since inotify hears nothing from NFS and FUSE, and a link's target may lie anywhere."""
         rest, complaint = 0.0, ""
-        while not self._daemon.closing.wait(max(self._daemon.settings.models_poll, rest)):
+        while not self._host.closing.wait(max(self._host.settings.models_poll, rest)):
             began = thread_time()
             try:
                 found, complaint = self._scan(), ""
@@ -182,7 +184,7 @@ class Repository:
             if not entry.versions:
                 self._serve(entry, None, None)
                 del self._entries[entry.name]
-            elif not entry.unloaded and not self._daemon.closing.is_set():
+            elif not entry.unloaded and not self._host.closing.is_set():
                 self._choose(entry, entry.versions, again=monotonic() > entry.retry_at)
 
     def _choose(self, entry: _Entry, versions: tuple[Version, ...], again: bool) -> Error | None:
@@ -198,7 +200,7 @@ class Repository:
             errors.append(attempt.error)
             if entry.winner and version.number <= entry.winner.version.number:
                 break  # what is serving is better than anything older
-        self._daemon.models.expected.discard(entry.name)
+        self._settle(entry.name)
         # A wrong file stays wrong until it changes. A full daemon or a failing disk may recover unseen.
         if all(isinstance(error, InvalidArgument | Unsupported) for error in errors):
             entry.retry_at, entry.patience = float("inf"), _FIRST_RETRY
@@ -209,27 +211,28 @@ class Repository:
     def _try(self, entry: _Entry, version: Version) -> Attempt:
         entry.attempts[version] = attempt = Attempt(version)
         try:
-            self._serve(entry, attempt, attempt.load(self._daemon, self._lease, entry.name))
+            self._serve(entry, attempt, attempt.load(self._host, entry.name))
         except Exception as error:
             attempt.error = unpack_error(pack_error(error))  # bounded text, and no traceback that holds tensors
-            if not self._daemon.closing.is_set():
+            if not self._host.closing.is_set():
                 log.error("model %r version %d did not load: %r", entry.name, version.number, str(attempt.error))
         return attempt
 
     def _serve(self, entry: _Entry, attempt: Attempt | None, model: Prepared | None) -> None:
         """The name moves before the old model is released, so whoever finds that one gone finds its successor."""
-        name, models, old = entry.name, self._daemon.models, self.served.get(entry.name)
+        name, old = entry.name, self._current(entry.name)
         entry.winner = attempt
         if attempt and model:
-            models.names[name], self.served[name] = model, Served(model, attempt.version.number)
+            self.served[name] = {attempt.version.number: Served(name, attempt.version.number, model)}
             log.info("serving model %r version %d as %s", name, attempt.version.number, model.id[:12])
         elif old:
-            del models.names[name], self.served[name]
+            del self.served[name]
             log.info("no longer serving model %r", name)
-        if old:
-            self._daemon.release_model(self._lease, old.model.id)
-        models.expected.discard(name)
+        self._settle(name)
+        if old and old.model:
+            old.retired = True
+            self._host.release(old.model)
         with self._lock:
             if name in self._awaited:
                 self._awaited.remove(name)
-                self._daemon.readiness.set(_OBJECTION, bool(self._awaited))
+                self._host.set_ready(not self._awaited)

@@ -1,0 +1,21 @@
+"""One version of a model in --models, as requests find it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nnservice.daemon.prepared import Prepared
+
+
+@dataclass(eq=False)
+class Served:
+    name: str
+    version: int
+    model: Prepared | None
+    """None for an ensemble."""
+    config: Any = None
+    """Its config.pbtxt as a ModelConfig message, completed from the model. None if it has no such file."""
+    labels: Mapping[str, Sequence[bytes]] = field(default_factory=dict)
+    """The class names of each output that has a label file."""
+    retired: bool = field(default=False, init=False)
+    """Set once `Repository.find` may give another answer, and before the model is released."""
