@@ -58,4 +58,6 @@ class Compiled:
 
 def _spec(fields: dict[str, Any]) -> TensorSpec:
     shape = None if fields["shape"] is None else tuple(fields["shape"])
-    return TensorSpec(**{**fields, "type": ElementType(fields["type"]), "shape": shape})
+    return TensorSpec(
+        **{**fields, "type": ElementType(fields["type"]), "shape": shape, "aliases": tuple(fields["aliases"])}
+    )

@@ -23,6 +23,8 @@ class TensorSpec:
     """An input that a request may leave out."""
     scale: float = 0.0
     zero_point: int = 0
+    aliases: tuple[str, ...] = ()
+    """Other names by which a request may refer to it. None is a name or an alias of another input, or output."""
 
     @property
     def fixed_shape(self) -> Shape | None:
@@ -51,13 +53,15 @@ class TensorSpec:
             optional=self.optional,
             scale=self.scale,
             zero_point=self.zero_point,
+            aliases=self.aliases,
         )
 
     @classmethod
     def unpack(cls, packed: pb.TensorInfo) -> "TensorSpec":
         extents = zip(packed.shape, packed.extent_names, strict=True)
         shape = None if packed.unknown_rank else tuple(name if extent < 0 else extent for extent, name in extents)
-        return cls(packed.name, ElementType(packed.type), shape, packed.optional, packed.scale, packed.zero_point)
+        element, aliases = ElementType(packed.type), tuple(packed.aliases)
+        return cls(packed.name, element, shape, packed.optional, packed.scale, packed.zero_point, aliases)
 
     def check_shape(self, shape: Shape) -> Shape:
         """The shape of an argument for this input, which may leave it out if it is fixed."""
@@ -96,7 +100,7 @@ class Signature(NamedTuple):
 
 def index_of(specs: Sequence[TensorSpec], name: object, role: str) -> int:
     for index, spec in enumerate(specs):
-        if spec.name == name:
+        if spec.name == name or name in spec.aliases:
             return index
     known = ", ".join(repr(spec.name) for spec in specs) or "none"
     raise InvalidArgument(f"the model has no {role} {name!r}; its {role}s are {known}")

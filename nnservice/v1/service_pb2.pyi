@@ -243,7 +243,7 @@ class ModelId(_message.Message):
     def __init__(self, id: _Optional[str] = ..., version: _Optional[str] = ...) -> None: ...
 
 class TensorInfo(_message.Message):
-    __slots__ = ("name", "type", "shape", "extent_names", "unknown_rank", "optional", "scale", "zero_point")
+    __slots__ = ("name", "type", "shape", "extent_names", "unknown_rank", "optional", "scale", "zero_point", "aliases")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -252,6 +252,7 @@ class TensorInfo(_message.Message):
     OPTIONAL_FIELD_NUMBER: _ClassVar[int]
     SCALE_FIELD_NUMBER: _ClassVar[int]
     ZERO_POINT_FIELD_NUMBER: _ClassVar[int]
+    ALIASES_FIELD_NUMBER: _ClassVar[int]
     name: str
     type: _execution_pb2.ElementType
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -260,7 +261,8 @@ class TensorInfo(_message.Message):
     optional: bool
     scale: float
     zero_point: int
-    def __init__(self, name: _Optional[str] = ..., type: _Optional[_Union[_execution_pb2.ElementType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., extent_names: _Optional[_Iterable[str]] = ..., unknown_rank: _Optional[bool] = ..., optional: _Optional[bool] = ..., scale: _Optional[float] = ..., zero_point: _Optional[int] = ...) -> None: ...
+    aliases: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., type: _Optional[_Union[_execution_pb2.ElementType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., extent_names: _Optional[_Iterable[str]] = ..., unknown_rank: _Optional[bool] = ..., optional: _Optional[bool] = ..., scale: _Optional[float] = ..., zero_point: _Optional[int] = ..., aliases: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ModelMetadata(_message.Message):
     __slots__ = ("producer", "graph_name", "domain", "description", "graph_description", "version", "properties", "labels")
