@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nnservice.channel.layout import Layout
+from nnservice.channel.old_layout import Layout
 from nnservice.channel.wire import OMITTED, STAGED, Argument, Rounding, unpack_type
 from nnservice.errors import InvalidArgument
 from nnservice.model.signature import Signature, TensorSpec, positions_of

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from nnservice.api.framing import field_head, split
-from nnservice.channel.layout import Layout
+from nnservice.channel.old_layout import Layout
 from nnservice.channel.wire import Argument
 from nnservice.errors import InvalidArgument
 from nnservice.model.signature import TensorSpec

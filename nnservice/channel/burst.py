@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from nnservice.channel import doorbell, packets
 from nnservice.channel.doorbell import RING, STATE
-from nnservice.channel.layout import Arguments, Layout, Placed
+from nnservice.channel.old_layout import Arguments, Layout, Placed
 from nnservice.channel.receiver import Receiver
 from nnservice.channel.wire import STAGED, Argument, unpack_error
 from nnservice.errors import Cancelled, MissedDeadline, WorkerLost

@@ -1,69 +1,118 @@
-"""Where one shape of request lies in a lane's pools, and what the worker last said of it."""
+"""Where one request lies in staging memory, the message that says so, and what the worker last answered."""
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
-from nnservice.channel import doorbell
 from nnservice.channel.packets import MAX_PACKET
-from nnservice.channel.wire import STAGED, Argument
-from nnservice.errors import ResourceExhausted
+from nnservice.channel.staging import Block, Staging
+from nnservice.channel.wire import STAGED, Argument, unpack_error
+from nnservice.errors import Error, ResourceExhausted
+from nnservice.memory.pool import ALIGNMENT
 from nnservice.numerics.elements import Array, ElementType, view
 from nnservice.v1 import execution_pb2 as pb
 
 Arguments = tuple[Argument, ...]
-Placed = list[tuple[Argument, memoryview | None]]
-"""Each argument with its pool and offset filled in, and its bytes if it is staged."""
+
+_LARGEST_MESSAGE = MAX_PACKET - 256  # which leaves room for a Control and a doorbell
+
+
+class _Placed:
+    """The inputs or the outputs of a request, with those that are staged laid side by side in one block."""
+
+    def __init__(self, staging: Staging, arguments: Arguments, lengths: Sequence[int]) -> None:
+        offsets, self.size = list[int](), 0
+        for argument, length in zip(arguments, lengths, strict=True):
+            offsets.append(self.size)
+            if argument.pool == STAGED:
+                self.size += max(1, -(-length // ALIGNMENT)) * ALIGNMENT
+        self.block: Block | None = staging.take(self.size) if self.size else None
+        self.arguments = list(arguments)
+        self.memories: list[memoryview | None] = [None] * len(arguments)
+        for index, (argument, offset, length) in enumerate(zip(arguments, offsets, lengths, strict=True)):
+            if self.block and argument.pool == STAGED:
+                pool, start, memory = self.block
+                self.arguments[index] = argument._replace(pool=pool.id, offset=start + offset, length=length)
+                self.memories[index] = memory[offset : offset + length]
+
+    def free(self, staging: Staging) -> None:
+        block, self.block = self.block, None
+        if block:
+            staging.give_back(block)
 
 
 class Layout:
-    def __init__(self, wanted: Arguments, inputs: Placed, outputs: Placed, rings: bool) -> None:
-        """If it `rings`, the first of `inputs` is its doorbell."""
-        self.bell = self._bell_location = None
-        if rings:
-            (place, memory), *inputs = inputs
-            assert memory is not None
-            self.bell, self._bell_location = doorbell.words(memory), place.pack().location
-        self.wanted = wanted
-        """The outputs as they were asked for, from which they are placed again if they prove too small."""
-        self.string_outputs = [
-            index for index, output in enumerate(wanted) if output.pool == STAGED and output.type is ElementType.STRING
-        ]
-        self._inputs = [argument for argument, _ in inputs]
-        self.inputs = [memory for _, memory in inputs]
-        self.place_outputs(outputs)
+    """It holds blocks of `staging` until `free`, and serves one execution at a time."""
 
-    def place_outputs(self, outputs: Placed) -> None:
-        self._capacities = [memory for _, memory in outputs]
-        self.staged_bytes = sum(len(memory or b"") for memory in (*self.inputs, *self._capacities))
-        self.message = pb.Execution(
-            inputs=map(Argument.pack, self._inputs),
-            outputs=[argument.pack() for argument, _ in outputs],
-            doorbell=self._bell_location,
-        ).SerializeToString()
-        if len(self.message) > MAX_PACKET - 64:
-            raise ResourceExhausted(f"{len(self._inputs) + len(outputs)} arguments do not fit in one request")
-        self.accept(b"", pb.Result())
+    def __init__(self, staging: Staging, inputs: Arguments, outputs: Arguments, output_sizes: Sequence[int]) -> None:
+        """Raises NeedsPool, and then holds nothing. `output_sizes` is the room that staged outputs start with."""
+        self._staging, self._wanted = staging, outputs
+        self._inputs = _Placed(staging, inputs, [argument.length for argument in inputs])
+        self._outputs = _Placed(staging, (), ())
+        self.inputs = self._inputs.memories
+        """Where to write each staged input; None for the others."""
+        try:
+            self._place_outputs(output_sizes)
+        except BaseException:
+            self.free()
+            raise
 
-    def accept(self, reply: bytes, result: pb.Result) -> None:
-        self.reply = b""  # set last, since whoever finds it there trusts the rest
+    def accept(self, reply: bytes) -> bool:
+        """Take in the worker's reply, and raise if it is an error. False means that staged outputs need `grow`.
+
+        An output in one of the caller's own pools that proved too small is left marked in `result`.
+        """
+        result = pb.Result.FromString(reply)
+        if result.HasField("error") and result.error.kind != pb.Error.KIND_OUTPUT_INSUFFICIENT_SIZE:
+            raise unpack_error(result.error)
+        rooms = list(zip(self._outputs.memories, result.outputs, strict=False))
+        short = [memory is not None for memory, output in rooms if output.insufficient]
+        if len(result.outputs) not in (0, len(self._wanted)) or (
+            not short and any(memory is not None and output.length > len(memory) for memory, output in rooms)
+        ):
+            raise Error("the worker's reply does not fit the request")
+        self.expect(result)
+        if short and all(short):
+            return False
+        self.reply = reply
+        return True
+
+    def expect(self, result: pb.Result) -> None:
+        """Show the outputs as `result` describes them."""
+        self.reply = b""
+        """A reply with these bytes again needs no `accept`."""
         self.result, self.insufficient = result, result.HasField("error")
-        self.sleeps = result.took_every_core
         self.outputs = [
             None if memory is None else memory[: output.length]
-            for memory, output in zip(self._capacities, result.outputs, strict=False)
+            for memory, output in zip(self._outputs.memories, result.outputs, strict=False)
         ]
         """The bytes that the last execution wrote, for each staged output."""
+        self.response: Any = None
+        """Whatever the caller has made of this result and wants to use again. A different result clears it."""
         self.__dict__.pop("output_arrays", None)
-        self.reply = reply
 
-    def is_staged(self, output: int) -> bool:
-        return self.wanted[output].pool == STAGED
+    def grow(self) -> None:
+        """Move the outputs to a block with the room that the last result asked for. Raises NeedsPool."""
+        self._place_outputs(self.output_sizes())
+
+    def output_sizes(self) -> list[int]:
+        """What the last result took, with some to spare for the next."""
+        return [output.length + min(output.length // 8, 16 << 20) for output in self.result.outputs]
+
+    def free(self) -> None:
+        self._inputs.free(self._staging)
+        self._outputs.free(self._staging)
+
+    @property
+    def output_block(self) -> Block | None:
+        return self._outputs.block
 
     @functools.cached_property
     def input_arrays(self) -> list[Array | None]:
         """Views of the staged inputs; None for the others, and for strings."""
         return [
             None if memory is None or argument.type is ElementType.STRING else view(memory, *argument[:2])
-            for argument, memory in zip(self._inputs, self.inputs, strict=True)
+            for argument, memory in zip(self._inputs.arguments, self.inputs, strict=True)
         ]
 
     @functools.cached_property
@@ -71,5 +120,18 @@ class Layout:
         """Views of the staged outputs as the last execution left them; None for the others, and for strings."""
         return [
             None if memory is None or wanted.type is ElementType.STRING else view(memory, wanted.type, output.shape)
-            for wanted, memory, output in zip(self.wanted, self.outputs, self.result.outputs, strict=False)
+            for wanted, memory, output in zip(self._wanted, self.outputs, self.result.outputs, strict=False)
         ]
+
+    def _place_outputs(self, sizes: Sequence[int]) -> None:
+        old, self._outputs = self._outputs, _Placed(self._staging, self._wanted, sizes)
+        old.free(self._staging)
+        self.size = self._inputs.size + self._outputs.size
+        self.message = pb.Execution(
+            inputs=map(Argument.pack, self._inputs.arguments),
+            outputs=map(Argument.pack, self._outputs.arguments),
+            keep_results=bool(self._outputs.size),
+        ).SerializeToString()
+        if len(self.message) > _LARGEST_MESSAGE:
+            raise ResourceExhausted(f"{len(self.inputs) + len(self._wanted)} arguments do not fit in one request")
+        self.expect(pb.Result())

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from nnservice.channel.burst import RunOptions
 from nnservice.channel.cancellation import Cancellation
-from nnservice.channel.layout import Layout
+from nnservice.channel.old_layout import Layout
 from nnservice.client.arguments import Conversions, Inputs, Outputs
 from nnservice.client.client import Client
 from nnservice.client.connection import MAX_AT_ONCE, Connection

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnservice.channel.layout import Arguments
+from nnservice.channel.old_layout import Arguments
 from nnservice.channel.wire import OMITTED, STAGED, Argument, Rounding
 from nnservice.client.casting import as_array, cast
 from nnservice.client.connection import Connection

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from nnservice.channel.burst import BurstClient, RunOptions
-from nnservice.channel.layout import Layout
+from nnservice.channel.old_layout import Layout
 from nnservice.channel.wire import pack_order
 from nnservice.client.arguments import Describer, Request
 from nnservice.client.subject import Replaced, Subject

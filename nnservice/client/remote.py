@@ -14,7 +14,7 @@ import numpy as np
 
 from nnservice.channel import outline
 from nnservice.channel.burst import DEFAULT_OPTIONS, RunOptions
-from nnservice.channel.layout import Arguments
+from nnservice.channel.old_layout import Arguments
 from nnservice.channel.wire import STAGED, Argument, pack_error, unpack_error
 from nnservice.client.arguments import Describer, Request
 from nnservice.client.connection import Connection

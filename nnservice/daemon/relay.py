@@ -11,7 +11,7 @@ import numpy as np
 
 from nnservice.channel.burst import DEFAULT_OPTIONS, BurstClient, RunOptions
 from nnservice.channel.cancellation import Cancellation
-from nnservice.channel.layout import Arguments, Layout
+from nnservice.channel.old_layout import Arguments, Layout
 from nnservice.channel.wire import OMITTED, STAGED
 from nnservice.daemon.bursts import Bursts
 from nnservice.daemon.leases import Lease

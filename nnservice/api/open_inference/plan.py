@@ -7,7 +7,7 @@ from nnservice.api.framing import field_head
 from nnservice.api.open_inference.protocol import datatype, pb, read_parameters
 from nnservice.api.open_inference.regions import Region, Regions
 from nnservice.api.open_inference.statistics import Statistics
-from nnservice.channel.layout import Layout
+from nnservice.channel.old_layout import Layout
 from nnservice.channel.wire import OMITTED, Argument
 from nnservice.daemon.repository.served import Served
 from nnservice.errors import InvalidArgument
