@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from nnservice.errors import InvalidModel
 from nnservice.model import defaults
 from nnservice.model.enums import Lifetime, Op, OperandType
-from nnservice.model.graph import Model, Operand, Operation, Subgraph
+from nnservice.model.graph import Model
+from nnservice.model.subgraph import Operand, Operation, Subgraph
 from nnservice.numerics import elements
 from nnservice.numerics.elements import Array
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from nnservice.model.cases import Case
 from nnservice.model.enums import Lifetime, Op, OperandType
-from nnservice.model.graph import Operand
+from nnservice.model.subgraph import Operand
 from nnservice.numerics.compare import Tolerance, compare
 from nnservice.numerics.elements import Array, ElementType
 

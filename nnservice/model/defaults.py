@@ -6,7 +6,8 @@ import numpy as np
 
 from nnservice.errors import InvalidModel
 from nnservice.model.enums import Lifetime, Op, OperandType
-from nnservice.model.graph import Model, Operand
+from nnservice.model.graph import Model
+from nnservice.model.subgraph import Operand
 
 _BOOL = Operand(OperandType.TENSOR_BOOL8)
 _INT = Operand(OperandType.TENSOR_INT32)

@@ -3,87 +3,15 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
-from nnservice.memory.sealed import Files
-from nnservice.model.enums import Lifetime, Op, OperandType
+from nnservice.errors import InvalidArgument, InvalidModel
+from nnservice.memory.sealed import MAIN, WEIGHTS, Files
+from nnservice.model import case_json, serial
 from nnservice.model.signature import TensorSpec
-from nnservice.numerics import elements
-from nnservice.numerics.elements import Array, Bytes, Shape
-
-
-class Location(NamedTuple):
-    """A range of the model's weights file."""
-
-    offset: int
-    length: int
-
-
-@dataclass(frozen=True, slots=True)
-class Operand:
-    type: OperandType
-    dims: Shape = ()
-    """0 is an unknown extent, and a tensor without any has an unknown rank."""
-    lifetime: Lifetime = Lifetime.TEMPORARY_VARIABLE
-    scale: float = 0.0
-    zero_point: int = 0
-    channel_scales: tuple[float, ...] | None = None
-    channel_dim: int = 0
-    data: Bytes | None = None
-    """A constant's value, little-endian and row-major."""
-    location: Location | None = None
-    """Instead of `data`, in a model about to be sent: where the value lies in the weights. Parsing resolves it."""
-    subgraph: int = 0
-    """What a SUBGRAPH operand refers to, as an index of `Model.subgraphs`; never 0, the main graph."""
-    name: str = ""
-
-    @property
-    def shape(self) -> tuple[int | None, ...] | None:
-        """The dimensions with None for what is unknown, be it an extent or the rank."""
-        return None if self.type.is_tensor and not self.dims else tuple(extent or None for extent in self.dims)
-
-    @property
-    def fixed_shape(self) -> Shape | None:
-        """The shape, if all of it is known."""
-        return None if 0 in self.dims or (self.type.is_tensor and not self.dims) else self.dims
-
-    @property
-    def value(self) -> Array | None:
-        """A constant's value in this machine's byte order, or None for any other operand."""
-        return None if self.data is None else elements.decode(self.data, self.type.element, self.dims)
-
-    def spec(self, name: str, optional: bool = False) -> TensorSpec:
-        shape = None if self.shape is None else tuple(extent or "" for extent in self.dims)
-        return TensorSpec(name, self.type.element, shape, optional, self.scale, self.zero_point)
-
-    def __str__(self) -> str:
-        extents = ", ".join(str(extent or "?") for extent in self.dims) or "..."
-        return f"{self.type}[{extents}]" if self.type.is_tensor else str(self.type)
-
-
-@dataclass(frozen=True, slots=True)
-class Operation:
-    type: Op
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Subgraph:
-    """Operations are in execution order. Every index is one of `operands`."""
-
-    operands: tuple[Operand, ...]
-    operations: tuple[Operation, ...]
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-
-    @property
-    def input_names(self) -> tuple[str, ...]:
-        return tuple(self.operands[index].name or f"input_{n}" for n, index in enumerate(self.inputs))
-
-    @property
-    def output_names(self) -> tuple[str, ...]:
-        return tuple(self.operands[index].name or f"output_{n}" for n, index in enumerate(self.outputs))
+from nnservice.model.subgraph import Subgraph
+from nnservice.numerics.elements import Bytes
 
 
 @dataclass(frozen=True)
@@ -108,36 +36,37 @@ class Model:
         named = zip(self.main.output_names, self.main.outputs, strict=True)
         return tuple(self.main.operands[index].spec(name) for name, index in named)
 
-    # The formats are built on these classes, so they are imported when first used.
-
     @staticmethod
     def from_case(case: Mapping[str, Any]) -> "Model":
         """The model in one parsed line of a case file. Input and expected values are not needed."""
-        from nnservice.model.cases import model_of
-
-        return model_of(case)
+        return Model(case_json.subgraphs(case), case_json.field(case, "relaxed", bool, False))
 
     def to_files(self) -> dict[str, list[Bytes]]:
         """The pieces of the main file and, if there are large constants, of the weights. These are not copied."""
-        from nnservice.model.serial import to_files
+        return serial.to_files(self.subgraphs, self.relaxed)
 
-        return to_files(self)
+    @staticmethod
+    def parse(main: Bytes, weights: Bytes | None = None) -> "Model":
+        """Parse, without validating. Large constants are views of the weights."""
+        return Model(*serial.parse(main, weights))
 
     @staticmethod
     def from_files(files: Files) -> "Model":
-        """Parse, without validating. Large constants are views of the weights file."""
-        from nnservice.model.serial import from_files
-
-        return from_files(files)
+        return Model.parse(files[MAIN].view(), files[WEIGHTS].view() if WEIGHTS in files else None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained `.nnapi` file, which `load` and `Client.prepare` both read."""
-        from nnservice.model.serial import save
-
-        save(self, path)
+        content = serial.to_one_file(self.subgraphs, self.relaxed)
+        try:
+            Path(path).write_bytes(content)
+        except OSError as error:
+            raise InvalidArgument(f"cannot write {path}: {error.strerror}") from None
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Model":
-        from nnservice.model.serial import load
-
-        return load(path)
+        try:
+            return Model.parse(Path(path).read_bytes())
+        except OSError as error:
+            raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
+        except InvalidModel as error:
+            raise InvalidModel(f"{path}: {error}") from None

@@ -1,16 +1,14 @@
 """A model as bytes: the `Graph` message of protos/nnservice/v1/graph.proto, and a file of weights beside it."""
 
-import os
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 from google.protobuf.message import DecodeError
 
-from nnservice.errors import InvalidArgument, InvalidModel, MissingFiles, ResourceExhausted, Unsupported
-from nnservice.memory.sealed import MAIN, WEIGHTS, Files
+from nnservice.errors import InvalidModel, MissingFiles, ResourceExhausted, Unsupported
+from nnservice.memory.sealed import MAIN, WEIGHTS
 from nnservice.model.enums import Lifetime, Op, OperandType
-from nnservice.model.graph import Location, Model, Operand, Operation, Subgraph
 from nnservice.model.limits import check_counts
+from nnservice.model.subgraph import Location, Operand, Operation, Subgraph
 from nnservice.numerics.elements import Bytes
 from nnservice.v1.graph_pb2 import Graph
 
@@ -30,9 +28,9 @@ def is_nnapi(head: bytes) -> bool:
     return bytes(head[:2]) in _FIRST_TAGS
 
 
-def to_files(model: Model) -> dict[str, list[Bytes]]:
-    if any(operand.location for graph in model.subgraphs for operand in graph.operands):
-        return {MAIN: [_serialize_whole(model)]}  # the caller has the weights file, and we cannot add to it
+def to_files(subgraphs: Sequence[Subgraph], relaxed: bool) -> dict[str, list[Bytes]]:
+    if any(operand.location for graph in subgraphs for operand in graph.operands):
+        return {MAIN: [to_one_file(subgraphs, relaxed)]}  # the caller has the weights file, and we cannot add to it
     pieces: list[Bytes] = []
     size = 0
 
@@ -45,32 +43,12 @@ def to_files(model: Model) -> dict[str, list[Bytes]]:
         size += gap + data.nbytes
         return Location(size - data.nbytes, data.nbytes)
 
-    main = _serialize(model, place)
+    main = _serialize(subgraphs, relaxed, place)
     return {MAIN: [main], WEIGHTS: pieces} if pieces else {MAIN: [main]}
 
 
-def from_files(files: Files) -> Model:
-    return parse(files[MAIN].view(), files[WEIGHTS].view() if WEIGHTS in files else None)
-
-
-def save(model: Model, path: str | os.PathLike[str]) -> None:
-    content = _serialize_whole(model)
-    try:
-        Path(path).write_bytes(content)
-    except OSError as error:
-        raise InvalidArgument(f"cannot write {path}: {error.strerror}") from None
-
-
-def load(path: str | os.PathLike[str]) -> Model:
-    try:
-        return parse(Path(path).read_bytes())
-    except OSError as error:
-        raise InvalidArgument(f"cannot read {path}: {error.strerror}") from None
-    except InvalidModel as error:
-        raise InvalidModel(f"{path}: {error}") from None
-
-
-def parse(main: Bytes, weights: Bytes | None = None) -> Model:
+def parse(main: Bytes, weights: Bytes | None = None) -> tuple[tuple[Subgraph, ...], bool]:
+    """The subgraphs, and whether the model is relaxed."""
     graph = Graph()
     try:
         graph.ParseFromString(memoryview(main))  # type: ignore[arg-type]
@@ -83,7 +61,7 @@ def parse(main: Bytes, weights: Bytes | None = None) -> Model:
     check_counts(len(graph.subgraphs))
     check_counts(0, sum(len(s.operands) for s in graph.subgraphs), sum(len(s.operations) for s in graph.subgraphs))
     pool = None if weights is None else memoryview(weights)
-    return Model(tuple(_read_subgraph(sub, n, pool) for n, sub in enumerate(graph.subgraphs)), graph.relaxed)
+    return tuple(_read_subgraph(sub, n, pool) for n, sub in enumerate(graph.subgraphs)), graph.relaxed
 
 
 def _read_subgraph(message: Graph.Subgraph, number: int, weights: memoryview | None) -> Subgraph:
@@ -120,17 +98,17 @@ def _resolve(location: Graph.Location, weights: memoryview | None, at: str) -> m
     return weights[location.offset : end]
 
 
-def _serialize_whole(model: Model) -> bytes:
-    constants = (operand.data for graph in model.subgraphs for operand in graph.operands if operand.data is not None)
+def to_one_file(subgraphs: Sequence[Subgraph], relaxed: bool) -> bytes:
+    constants = (operand.data for graph in subgraphs for operand in graph.operands if operand.data is not None)
     if (size := sum(memoryview(data).nbytes for data in constants)) > _MAX_INLINE:
         raise ResourceExhausted(f"the model has {size} bytes of constants, but one file holds at most {_MAX_INLINE}")
-    return _serialize(model, lambda data: None)
+    return _serialize(subgraphs, relaxed, lambda data: None)
 
 
-def _serialize(model: Model, place: Callable[[memoryview], Location | None]) -> bytes:
+def _serialize(subgraphs: Sequence[Subgraph], relaxed: bool, place: Callable[[memoryview], Location | None]) -> bytes:
     """`place` says where a constant will lie in the weights, or None to have it inline."""
-    graph = Graph(version=VERSION, relaxed=model.relaxed)
-    for number, subgraph in enumerate(model.subgraphs):
+    graph = Graph(version=VERSION, relaxed=relaxed)
+    for number, subgraph in enumerate(subgraphs):
         at = "inputs and outputs"
         try:
             message = graph.subgraphs.add(inputs=subgraph.inputs, outputs=subgraph.outputs)

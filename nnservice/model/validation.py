@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from nnservice.errors import InvalidModel, ResourceExhausted
 from nnservice.model.enums import Lifetime, Op, OperandType
-from nnservice.model.graph import Model, Operand, Subgraph
+from nnservice.model.graph import Model
 from nnservice.model.limits import MAX_NESTING, MAX_OPERATIONS, MAX_RANK, check_counts
+from nnservice.model.subgraph import Operand, Subgraph
 
 _ZERO_POINTS = {
     OperandType.TENSOR_QUANT8_ASYMM: (0, 255),

@@ -1,7 +1,7 @@
 """FP32 to FP16 and back, as IEEE 754 has it and as Intel's nn-hal computes it.
 
-Every mode is the one rounding step of `cast`, with bits adjusted before or after it. Kernels take flat, contiguous
-arrays in this machine's byte order; `_apply` brings any other array into that form.
+Every mode is one rounding step, the `cast` that `nnservice.fp16` hands in, with bits adjusted before or after it.
+Kernels take flat, contiguous arrays in this machine's byte order; `_apply` brings any other array into that form.
 """
 
 import math
@@ -14,10 +14,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nnservice.errors import InvalidArgument
-from nnservice.numerics.cast import cast
 from nnservice.numerics.elements import Array
 
-Kernel: TypeAlias = Callable[[Array, Array], None]
+Cast: TypeAlias = Callable[[Array, Array], None]
+"""Fills its second array from its first, rounding to nearest and ties to even. A NaN may become any NaN."""
+Kernel: TypeAlias = Callable[[Cast, Array, Array], None]
 
 _SIGN, _EXPONENT, _FRACTION, _QUIET = 0x8000, 0x7C00, 0x03FF, 0x0200
 _SMALLEST_NORMAL, _LARGEST = np.uint16(0x0400), np.uint16(0x7BFF)
@@ -60,7 +61,7 @@ def _narrow_specials(x: Array, half: Array, where: Array, quirks: bool = False) 
     half.view(np.uint16)[at] = result
 
 
-def _narrow_ieee(x: Array, half: Array) -> None:
+def _narrow_ieee(cast: Cast, x: Array, half: Array) -> None:
     cast(x, half)
     if _has_nan(x):
         _narrow_specials(x, half, np.isnan(x))
@@ -75,18 +76,18 @@ def _nudge(x: Array) -> Array:
     return nudged
 
 
-def _float2half(x: Array, half: Array) -> None:
+def _float2half(cast: Cast, x: Array, half: Array) -> None:
     nudged = _nudge(x)
     cast(nudged, half)
     if _has_nan(nudged):
         _narrow_specials(x, half, np.isnan(nudged))
 
 
-def _f32tof16(x: Array, half: Array) -> None:
+def _f32tof16(cast: Cast, x: Array, half: Array) -> None:
     nudged, bits = _nudge(x), half.view(np.uint16)
     cast(nudged, half)
     magnitude = np.bitwise_and(bits, _SIGN - 1, out=_scratch("masked", np.uint16, x.size))
-    if magnitude.max() <= _LARGEST:  # then only subnormals need mending, and most arrays have few
+    if magnitude.max() <= _LARGEST:  # then only subnormals need correcting, and most arrays have few
         magnitude -= 1  # zero, which is right already, wraps around
         subnormal = magnitude < _FRACTION
         if np.count_nonzero(subnormal) < x.size // _FEW:
@@ -110,7 +111,7 @@ def _make_normal(x: Array, nudged: Array, half: Array) -> None:
         _narrow_specials(x, half, np.isnan(nudged), quirks=True)
 
 
-def _widen_ieee(half: Array, x: Array, set_in_nans: int = 0) -> None:
+def _widen_ieee(cast: Cast, half: Array, x: Array, set_in_nans: int = 0) -> None:
     cast(half, x)
     if _has_nan(x):
         at = np.flatnonzero(np.isnan(x))
@@ -118,27 +119,27 @@ def _widen_ieee(half: Array, x: Array, set_in_nans: int = 0) -> None:
         x.view(np.uint32)[at] = (bits & _SIGN) << 16 | _WIDE_EXPONENT | (bits & _FRACTION) << _EXTRA_BITS
 
 
-def _f16tof32(half: Array, x: Array) -> None:
+def _f16tof32(cast: Cast, half: Array, x: Array) -> None:
     bits = half.view(np.uint16)
     kept = np.bitwise_and(bits, _EXPONENT, out=_scratch("masked", np.uint16, x.size))
     kept.clip(np.uint16(0), np.uint16(_FRACTION), out=kept)  # the fraction's mask, or 0 for a subnormal
     kept |= _SIGN | _EXPONENT
     kept &= bits
-    _widen_ieee(kept.view(np.float16), x, _QUIET)
+    _widen_ieee(cast, kept.view(np.float16), x, _QUIET)
 
 
 def _scaled_f32tof16(scale: np.float32, bias: np.float32) -> Kernel:
-    def kernel(x: Array, half: Array) -> None:
+    def kernel(cast: Cast, x: Array, half: Array) -> None:
         scaled = np.multiply(x, scale, out=_scratch("scaled", np.float32, x.size))
         scaled += bias
-        _f32tof16(scaled, half)
+        _f32tof16(cast, scaled, half)
 
     return kernel
 
 
 def _scaled_f16tof32(scale: np.float32, bias: np.float32) -> Kernel:
-    def kernel(half: Array, x: Array) -> None:
-        _f16tof32(half, x)
+    def kernel(cast: Cast, half: Array, x: Array) -> None:
+        _f16tof32(cast, half, x)
         x *= scale
         x += bias
 
@@ -177,14 +178,7 @@ def _factor(name: str, value: float | None, default: float) -> np.float32:
         return np.float32(default if value is None else value)
 
 
-def narrow(
-    x: ArrayLike, mode: str = "ieee", out: Array | None = None, scale: float | None = None, bias: float | None = None
-) -> Array:
-    """Round to float16.
-
-    `mode` is "ieee" (nearest-even, NumPy's bits), or nn-hal's "float2half" or "f32tof16". Given `scale` or `bias`,
-    "f32tof16" narrows `x * scale + bias`. `out` is a float16 array, or a uint16 array for the bit patterns.
-    """
+def narrow(cast: Cast, x: ArrayLike, mode: str, out: Array | None, scale: float | None, bias: float | None) -> Array:
     kernel = choose_kernel(NARROWING, mode, scale, bias)
     source = _as_array(x)
     if not np.can_cast(source.dtype, np.float64, "same_kind"):
@@ -192,28 +186,22 @@ def narrow(
     result = _checked_out(out, source, (np.float16, np.uint16))
     with np.errstate(all="ignore"):
         if source.dtype.type is np.float32:
-            _apply(kernel, source, _as_halves(result))
+            _apply(kernel, cast, source, _as_halves(result))
         elif mode == "ieee":  # going through float32 would round twice
             _as_halves(result)[...] = source.astype(np.float16)
         else:  # nn-hal's functions take a C float
-            _apply(kernel, source.astype(np.float32), _as_halves(result))
+            _apply(kernel, cast, source.astype(np.float32), _as_halves(result))
     return result
 
 
-def widen(
-    half: ArrayLike, mode: str = "ieee", out: Array | None = None, scale: float | None = None, bias: float | None = None
-) -> Array:
-    """Convert float16 values, or their bit patterns as 16-bit integers, to float32.
-
-    `mode` is "ieee" (exact) or nn-hal's "f16tof32". Given `scale` or `bias`, "f16tof32" returns `x * scale + bias`.
-    """
+def widen(cast: Cast, half: ArrayLike, mode: str, out: Array | None, scale: float | None, bias: float | None) -> Array:
     kernel = choose_kernel(WIDENING, mode, scale, bias)
     source = _as_array(half)
     if source.dtype.type not in (np.float16, np.uint16, np.int16):
         raise InvalidArgument(f"cannot widen {source.dtype}: it must be float16, or bit patterns as uint16")
     result = _checked_out(out, source, (np.float32,))
     with np.errstate(all="ignore"):
-        _apply(kernel, _as_halves(source), result)
+        _apply(kernel, cast, _as_halves(source), result)
     return result
 
 
@@ -245,12 +233,12 @@ def _is_plain(array: Array) -> bool:
     return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
 
 
-def _apply(kernel: Kernel, source: Array, target: Array) -> None:
+def _apply(kernel: Kernel, cast: Cast, source: Array, target: Array) -> None:
     if not _is_plain(source) or np.may_share_memory(source, target):
         source = np.array(source, source.dtype.newbyteorder("="), order="C")
     result = np.asarray(target) if _is_plain(target) else np.empty(target.shape, target.dtype.newbyteorder("="))
     flat_source, flat_result = source.reshape(-1), result.reshape(-1)
     for start in range(0, source.size, _BLOCK):
-        kernel(flat_source[start : start + _BLOCK], flat_result[start : start + _BLOCK])
+        kernel(cast, flat_source[start : start + _BLOCK], flat_result[start : start + _BLOCK])
     if not _is_plain(target):
         target[...] = result

@@ -9,9 +9,9 @@ from nnservice.channel.wire import Rounding, unpack_type
 from nnservice.errors import InvalidArgument, ResourceExhausted
 from nnservice.memory.pool import BUFFER_HEADER
 from nnservice.model.signature import TensorSpec
-from nnservice.numerics.conversion import converter
 from nnservice.numerics.elements import Array, ElementType, Shape, decode, encode, view
 from nnservice.v1 import execution_pb2 as pb
+from nnservice.worker.conversion import converter
 from nnservice.worker.pools import Attached
 
 _MAX_RANK = 32

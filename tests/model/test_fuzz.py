@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from nnservice import errors
-from nnservice.model import conformance, serial
+from nnservice.model import Model, conformance
 from nnservice.model.cases import Line
 from nnservice.model.validation import validate
 from tests.model import graphs
@@ -54,7 +54,7 @@ def test_damaged_graphs():
     for _ in range(10_000):
         sound, stage = rng.choice(files), "parsing"
         with contextlib.suppress(errors.Error):
-            model = serial.parse(damage(rng, sound[""]), sound.get("weights"))
+            model = Model.parse(damage(rng, sound[""]), sound.get("weights"))
             stage = "validation"
             validate(model)
             assert len(model.inputs) == len(model.main.inputs)

@@ -9,7 +9,6 @@ import pytest
 
 from nnservice import fp16
 from nnservice.errors import InvalidArgument
-from nnservice.numerics import cast
 
 NARROWING = ["ieee", "float2half", "f32tof16"]
 # The input, then its result in each mode.
@@ -44,7 +43,7 @@ WIDENED = [
 
 @pytest.fixture(params=["accelerated", "numpy"])
 def either_path(request, monkeypatch):
-    monkeypatch.setattr(cast, "ACCELERATED_FROM", 1 if request.param == "accelerated" else sys.maxsize)
+    monkeypatch.setattr(fp16, "ACCELERATED_FROM", 1 if request.param == "accelerated" else sys.maxsize)
 
 
 def floats(patterns):
@@ -107,7 +106,7 @@ def test_every_midpoint_and_its_neighbours(either_path, mode):
 def test_both_paths_give_the_same_bits_over_several_blocks(monkeypatch, mode):
     x = floats(np.random.default_rng(0).integers(1 << 32, size=1_100_001))
     accelerated = fp16.narrow(x, mode)
-    monkeypatch.setattr(cast, "ACCELERATED_FROM", sys.maxsize)
+    monkeypatch.setattr(fp16, "ACCELERATED_FROM", sys.maxsize)
 
     assert np.array_equal(bits(fp16.narrow(x, mode)), bits(accelerated))
 

@@ -12,7 +12,7 @@ from onnx import TensorProto, helper
 from nnservice.engines import Options, open_model
 from nnservice.errors import Error
 from nnservice.memory.sealed import MAIN, SealedFile
-from nnservice.model import conformance, serial
+from nnservice.model import conformance
 from nnservice.model.cases import read_lines
 from nnservice.numerics.elements import ElementType, decode, encode
 from tests.numerics import graphs
@@ -80,7 +80,7 @@ def test_a_sample_of_the_conformance_vectors(shared, folder):
             if not case.expect_failure:
                 count += 1
                 try:
-                    with session(serial.to_files(case.model)) as opened:
+                    with session(case.model.to_files()) as opened:
                         faults[case.name] = conformance.fault(case, opened.run(case.inputs))
                 except Error as error:
                     faults[case.name] = str(error)

@@ -4,13 +4,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nnservice import fp16
 from nnservice.errors import InvalidArgument
-from nnservice.numerics import fp16
 from nnservice.numerics.elements import Array, ElementType
+from nnservice.numerics.fp16 import NARROWING, WIDENING, choose_kernel
 
 _FP16 = {
-    (ElementType.FLOAT32, ElementType.FLOAT16): (fp16.narrow, fp16.NARROWING),
-    (ElementType.FLOAT16, ElementType.FLOAT32): (fp16.widen, fp16.WIDENING),
+    (ElementType.FLOAT32, ElementType.FLOAT16): (fp16.narrow, NARROWING),
+    (ElementType.FLOAT16, ElementType.FLOAT32): (fp16.widen, WIDENING),
 }
 
 
@@ -25,7 +26,7 @@ def converter(
     if (source, target) not in _FP16:
         raise InvalidArgument(f"cannot convert {source} to {target}; float32 converts to and from float16 and bfloat16")
     function, modes = _FP16[source, target]
-    fp16.choose_kernel(modes, mode, scale, bias)  # refuse a wrong mode now, not at the first execution
+    choose_kernel(modes, mode, scale, bias)  # refuse a wrong mode now, not at the first execution
 
     def convert(values: Array, out: Array) -> None:
         function(values, mode, out, scale, bias)
