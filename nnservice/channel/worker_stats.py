@@ -1,33 +1,43 @@
 """What a worker publishes without being asked, since the daemon does not see the messages of a burst.
 
-A page is native int64 words. Only the worker writes them, each with one store, and the daemon reads them at any
-time, even after the worker's death. Times are CLOCK_MONOTONIC nanoseconds.
+It is a memfd of native int64 words. Only the worker writes them, each with one store, and the daemon reads them at
+any time, even after the worker's death. Times are CLOCK_MONOTONIC nanoseconds.
 """
 
 import mmap
 
 HEARTBEAT = 0  # pings answered
-RUNNING = 1
+RUNNING = 1  # engine runs in progress
 QUEUED = 2
 LAST_USED = 3
-ALONE = 4  # the burst that is running with no other, or 0
+ALONE = 4  # the burst of the execution that is running with no other, or 0
 FENCED = 5  # executions that wait for fences
+ALONE_ID = 6  # on a pipelined channel, that execution's id
 
-# Two blocks of counters: for clients' own bursts, then for those that relay gRPC calls.
-COUNTERS = 8
-LATENCY_SUM = 0
-ERRORS = 1  # one word for each Error.Kind
+MAX_BURSTS = 1024
+MAX_THREADS = 1024
+ID_MASK = (1 << 63) - 1  # a word holds only these bits of an execution's id
+
+DUE_IDS = 8  # a word for each thread: the id of the execution that its pair at BURSTS describes
+
+# Two blocks of counters: for clients' own bursts, then for those that relay the daemon's calls.
+# A histogram is the sum of its values, then a count for each bit length of a value.
+COUNTERS = DUE_IDS + MAX_THREADS
+HISTOGRAM = 1 + 64
+QUEUE_TIME = 0  # of each success
+ENGINE_TIME = QUEUE_TIME + HISTOGRAM  # of each success; all members of a batch count its whole time
+BATCH_SIZE = ENGINE_TIME + HISTOGRAM  # rows of each engine run that succeeded; 1 if the model does not batch
+LATENCY_SUM = BATCH_SIZE + HISTOGRAM
+ERRORS = LATENCY_SUM + 1  # one word for each Error.Kind
 BUCKETS = ERRORS + 16  # successes, by the bit length of their latency
 BLOCK = BUCKETS + 64
 
-# A pair of words for each open burst: its id, and when its execution should have stopped (0 for no limit).
+# A pair of words for each thread: the burst that it is running, and when it should have stopped (0 for no limit).
 BURSTS = COUNTERS + 2 * BLOCK
-MAX_BURSTS = 1024
 
-SIZE = 8 * (BURSTS + 2 * MAX_BURSTS)
+SIZE = 8 * (BURSTS + 2 * MAX_THREADS)
 
 MAX_WORKERS = 256
-"""The thread budget is one more page, shared by all workers: a word each, for the threads that it is using."""
 
 
 def map_words(fd: int) -> memoryview:
