@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from nnservice import Client
-from nnservice.cli.connection import private_daemon
+from nnservice.client.private import private_daemon
 from nnservice.model import Activation, Builder, Op
 
 # A two-layer network that computes XOR.

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from nnservice.channel.old_layout import Arguments
 from nnservice.channel.wire import OMITTED, STAGED, Argument, Rounding
-from nnservice.client.casting import as_array, cast
+from nnservice.client.casting import as_array, cast, check_narrowing
 from nnservice.client.connection import Connection
 from nnservice.client.pools import Buffer, Region
 from nnservice.errors import InvalidArgument, NotFound, OutputInsufficientSize
@@ -80,7 +80,16 @@ class Describer:
             for spec, value in zip(self.signature.inputs, values, strict=True)
         ]
         arguments = tuple(argument for argument, _ in described)
-        if not convert and all(key) and all(new is old for (_, new), old in zip(described, values, strict=True)):
+        narrowed = any(
+            spec.type in _HALVES and each.type is not spec.type
+            for spec, each in zip(self.signature.inputs, arguments, strict=True)
+        )
+        if (
+            not convert
+            and not narrowed
+            and all(key)
+            and all(new is old for (_, new), old in zip(described, values, strict=True))
+        ):
             if len(self._known) >= _MAX_KNOWN:
                 self._known.clear()
             self._known[key] = arguments
@@ -137,6 +146,8 @@ class Describer:
             array = as_array(value, where)
             element = _wire_type(spec.type, array, conversion)
             array = cast(array, element, where)
+            if conversion is _AS_IT_IS and spec.type in _HALVES and element is ElementType.FLOAT32:
+                check_narrowing(array, spec.type, where)
             try:
                 data = encode(array) if element is ElementType.STRING else array
             except InvalidArgument as error:

@@ -14,6 +14,7 @@ from nnservice.client.execution import HasDescriptor
 from nnservice.client.misuse import guarded
 from nnservice.client.model import PreparedModel
 from nnservice.client.pools import Buffer, Pool
+from nnservice.client.private import TARGET_VARIABLE
 from nnservice.client.source import ModelSource, Samples, Snapshot
 from nnservice.client.subject import Subject
 from nnservice.client.terms import deadline_of
@@ -27,8 +28,6 @@ B = TypeVar("B", bound=Buffer)
 Priority = Literal["low", "medium", "high"]
 Role = tuple[PreparedModel, str]
 
-TARGET_VARIABLE = "NNSERVICE_TARGET"
-
 
 class ModelOptions(TypedDict, total=False):
     """These and the model's content decide its id. None leaves a choice to the daemon."""
@@ -39,6 +38,10 @@ class ModelOptions(TypedDict, total=False):
     threads: int | None
     preference: Literal["fast_single_answer", "sustained_speed", "low_power"] | None
     max_batch: int | None
+    signature: str | None
+    pad: Mapping[str, float] | Literal["auto"] | None
+    tolerance: float | None
+    state: Mapping[str, str] | Literal["auto"] | None
 
 
 class Client:
@@ -103,6 +106,7 @@ class Client:
         samples: Samples | None = None,
         priority: Priority = "medium",
         cache_token: bytes | None = None,
+        name: str | None = None,
         timeout: float | None = None,
         **options: Unpack[ModelOptions],
     ) -> PreparedModel:
@@ -112,7 +116,7 @@ class Client:
         """
         self._connection.check()
         self._connection.release_abandoned()
-        head, deadline = _head(priority, cache_token, options), deadline_of(timeout)
+        head, deadline = _head(priority, cache_token, options, name), deadline_of(timeout)
         snapshot = Snapshot(source, files, samples)
         try:
             return self._handle(Subject(self._connection, head, deadline, snapshot))
@@ -128,11 +132,12 @@ class Client:
         return self._handle(Subject(self._connection, _head(priority, cache_token, {}), deadline_of(timeout)))
 
     @guarded
-    def model(self, name: str, *, priority: Priority = "medium") -> PreparedModel:
-        """A model that the daemon serves from --models. The handle follows it to each new version."""
+    def model(self, name: str, *, version: int | str | None = None, priority: Priority = "medium") -> PreparedModel:
+        """A model that the daemon serves from --models. Without a `version`, the handle follows it to each new one."""
         if not name:
             raise NotFound("a model's name cannot be empty")
-        return self._handle(Subject(self._connection, _head(priority, None, {}), None, name=name))
+        served = pb.ModelId(id=name, version="" if version is None else str(version))
+        return self._handle(Subject(self._connection, _head(priority, None, {}), None, name=served))
 
     @guarded
     def create_pool(self, size: int, *, byte_order: ByteOrder = sys.byteorder) -> Pool:
@@ -221,17 +226,25 @@ def _member(enum: Any, prefix: str, value: object) -> str:
     return prefix + str(value).upper()
 
 
-def _head(priority: Priority, cache_token: bytes | None, options: ModelOptions) -> pb.PrepareRequest:
-    chosen: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+def _head(
+    priority: Priority, cache_token: bytes | None, options: ModelOptions, name: str | None = None
+) -> pb.PrepareRequest:
+    chosen: dict[str, Any] = {option: value for option, value in options.items() if value is not None}
     if unknown := chosen.keys() - ModelOptions.__annotations__.keys():
         raise InvalidArgument(f"{min(unknown)!r} is not an option; there are {', '.join(ModelOptions.__annotations__)}")
     if "preference" in chosen:
         chosen["preference"] = _member(pb.Preference, "PREFERENCE_", chosen["preference"])
+    for option in ("pad", "state"):
+        if chosen.get(option) == "auto":
+            chosen[f"{option}_auto"] = bool(chosen.pop(option))
+        elif not isinstance(chosen.get(option, {}), Mapping):
+            raise InvalidArgument(f"`{option}` is {chosen[option]!r}, but must be 'auto' or a mapping by input name")
     try:
         return pb.PrepareRequest(
             options=pb.ModelOptions(**chosen),
             priority=_member(pb.Priority, "PRIORITY_", priority),
             cache_token=cache_token,
+            name=name,
         )
     except (TypeError, ValueError) as error:
-        raise InvalidArgument(f"the options {chosen} or the cache token are wrong: {error}") from None
+        raise InvalidArgument(f"the options {chosen}, the name or the cache token are wrong: {error}") from None

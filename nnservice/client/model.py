@@ -33,6 +33,20 @@ class Result(NamedTuple):
     timing: Timing | None
 
 
+class Metadata(NamedTuple):
+    """What a model's file says about itself."""
+
+    producer: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    properties: dict[str, str]
+    labels: dict[str, list[str] | list[int]]
+    """By output: the class that each index of its last axis stands for."""
+
+
 class Submission(Future[dict[str, Any]]):
     """A future whose `cancel` also reaches an execution that has started; `result` then raises `Cancelled`."""
 
@@ -81,6 +95,18 @@ class PreparedModel(Handle):
         return self._subject.info.engine_reason
 
     @property
+    def warnings(self) -> tuple[str, ...]:
+        """Why it is served more slowly than was asked, such as a fallback engine or no batching."""
+        return tuple(self._subject.info.warnings)
+
+    @property
+    def metadata(self) -> Metadata:
+        packed = self._subject.info.metadata
+        labels = {output: list(each.names) or list(each.numbers) for output, each in packed.labels.items()}
+        fields = {name: getattr(packed, name) for name in Metadata._fields}
+        return Metadata(**fields | {"properties": dict(packed.properties), "labels": labels})
+
+    @property
     def from_cache(self) -> bool:
         return self._subject.info.from_cache
 
@@ -116,7 +142,11 @@ class PreparedModel(Handle):
         terms, submission = terms_of(timeout, loop_timeout, False), Submission()
         request = self._subject.describer.describe(inputs, outputs, convert)
         copies = [
-            value.copy() if isinstance(value, np.ndarray) else given
+            np.array(given, object)
+            if isinstance(value, memoryview)
+            else value.copy()
+            if isinstance(value, np.ndarray)
+            else given
             for value, given in zip(request.values, self._subject.describer.in_order(inputs), strict=True)
         ]
         named = dict(zip((spec.name for spec in self.inputs), copies, strict=True))

@@ -30,7 +30,7 @@ class Subject:
         head: pb.PrepareRequest,
         deadline: float | None,
         snapshot: Snapshot | None = None,
-        name: str = "",
+        name: pb.ModelId | None = None,
     ) -> None:
         self.connection, self.head, self.snapshot, self.name = connection, head, snapshot, name
         self._lock = threading.RLock()
@@ -81,6 +81,6 @@ class Subject:
         if self.snapshot:
             return self.snapshot.complete(lambda files: upload(connection, "PrepareModel", head, files, deadline))
         if self.name:
-            return connection.request("GetModel", pb.ModelId(id=self.name), deadline)
+            return connection.request("GetModel", self.name, deadline)
         request = pb.PrepareFromCacheRequest(cache_token=head.cache_token, priority=head.priority)
         return connection.request("PrepareModelFromCache", request, deadline)

@@ -116,6 +116,13 @@ def test_submitted_runs_overlap_and_keep_their_inputs(any_client):
     assert [future.result()["y"][0] for future in futures] == list(range(1, 21))
 
 
+def test_submitted_strings_are_copied_too(any_client):
+    model, texts = any_client.prepare(graphs.identity("string")), np.array(["before"], object)
+    future = model.submit([texts])
+    texts[0] = "after"
+    assert future.result()["y"].tolist() == ["before"]
+
+
 def test_a_submitted_run_can_be_cancelled(any_client):
     model = any_client.prepare(graphs.count())
     future = model.submit([FOREVER, f32(0)])

@@ -112,7 +112,13 @@ def test_strings_keep_their_nuls_and_accents(any_client):
         ("uint64", [[-1]], "has -1 at"),
         ("int64", [np.array([2**63], np.uint64)], "does not fit in int64"),
         ("int64", [[2.0**63]], "does not fit in int64"),
-        ("int64", [[2**70]], "holds int"),
+        ("int64", [[2**70]], "has 1180591620717411303424 at"),
+        ("int64", [[-(2**63) - 1]], "does not fit in int64"),
+        ("int64", [[2**60, 0.5]], r"has 0.5 at \[1\]"),
+        ("uint64", [[2**63 + 1, -1]], r"has -1 at \[1\]"),
+        ("float", [[10**400]], "does not fit in float32"),
+        ("float16", [f32(np.nan, 1e6)], r"has 1000000.0 at \[1\], which does not fit in float16"),
+        ("float16", [f32(-65520)], "does not fit in float16"),
         ("int32", [[1.5]], "has 1.5 at"),
         ("int32", [[np.nan]], "has nan at"),
         ("bool", [[2]], "does not fit in bool"),
@@ -126,6 +132,29 @@ def test_a_wrong_input_is_named_and_the_model_serves_on(client, element, inputs,
         model.run(inputs)
     good = ["a"] if element == "string" else [1]
     assert model.run([good])["y"].tolist() == good
+
+
+@pytest.mark.parametrize(
+    ("element", "values"),
+    [
+        ("uint64", [12345678901234567891, 7]),
+        ("int64", [2**53 + 1, 1.0]),
+        ("int64", [np.uint64(2**62 + 1), np.int64(-1)]),
+        ("uint64", np.array([2**64 - 1, 0], object)),
+        ("double", [2**70, 1]),
+        ("float16", f32(65504, -np.inf)),
+    ],
+)
+def test_large_numbers_arrive_exactly(client, element, values):
+    assert client.prepare(graphs.identity(element)).run([values])["y"].tolist() == list(values)
+
+
+def test_float16_overflows_only_when_a_conversion_asks_for_it(any_client):
+    model = any_client.prepare(graphs.identity("float16"))
+    assert model.run([f32(1)])["y"] == 1
+    with pytest.raises(errors.InvalidArgument, match="does not fit in float16"):
+        model.run([f32(1e6)])
+    assert model.run([f32(1e6)], convert={"x": nnservice.Conversion()})["y"] == np.inf
 
 
 def test_infinity_and_nan_fit_any_float(client):
@@ -161,6 +190,8 @@ def test_a_model_is_a_path_bytes_or_a_proto(any_client, tmp_path):
         (graphs.add(), {"engine": "steam"}, errors.InvalidArgument, "steam"),
         (graphs.add(), {"thread": 2}, errors.InvalidArgument, "'thread' is not an option"),
         (graphs.add(), {"threads": -1}, errors.InvalidArgument, "threads"),
+        (graphs.add(), {"pad": "all"}, errors.InvalidArgument, "'auto' or a mapping"),
+        (graphs.add(), {"state": {"x": 1}}, errors.InvalidArgument, "state"),
         (graphs.add(), {"priority": "top"}, errors.InvalidArgument, "low, medium, high"),
         (graphs.add(), {"cache_token": b"short"}, errors.InvalidArgument, "32 bytes, not 5"),
         (graphs.add(shape="3"), {"max_batch": 4}, errors.InvalidArgument, "free first axis"),
