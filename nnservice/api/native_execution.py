@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from nnservice.api.native_plan import Plan
 from nnservice.channel import outline
-from nnservice.channel.burst import DEFAULT_OPTIONS, RunOptions, until
 from nnservice.channel.cancellation import Cancellation
+from nnservice.channel.old_burst import DEFAULT_OPTIONS, RunOptions, until
 from nnservice.channel.old_layout import Layout
 from nnservice.channel.outline import Outline, Outlines
 from nnservice.daemon.core import Daemon

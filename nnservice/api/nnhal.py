@@ -12,8 +12,8 @@ from nnservice.api.nnhal_peers import UNNAMED
 from nnservice.api.nnhal_tensors import CODES, TYPES, Tensor, argument, latest, pack_reply, parse_request, pb
 from nnservice.api.nnhal_tokens import Slot, Tokens
 from nnservice.api.routing import Context, deadline_of
-from nnservice.channel.burst import until
 from nnservice.channel.cancellation import Cancellation
+from nnservice.channel.old_burst import until
 from nnservice.channel.wire import Argument
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.pools import open_beneath

@@ -8,7 +8,7 @@ import socket
 import threading
 
 from nnservice.channel import packets
-from nnservice.channel.burst import time_left
+from nnservice.channel.old_burst import time_left
 from nnservice.channel.wire import pack_error
 from nnservice.daemon.leases import Lease
 from nnservice.daemon.prepared import Prepared

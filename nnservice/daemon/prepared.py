@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from time import monotonic, sleep
 from typing import TypeVar
 
-from nnservice.channel.burst import time_left
+from nnservice.channel.old_burst import time_left
 from nnservice.daemon.leases import Lease
 from nnservice.daemon.process import Death, Worker
 from nnservice.daemon.settings import Settings

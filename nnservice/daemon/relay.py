@@ -9,8 +9,8 @@ from time import monotonic
 
 import numpy as np
 
-from nnservice.channel.burst import DEFAULT_OPTIONS, BurstClient, RunOptions
 from nnservice.channel.cancellation import Cancellation
+from nnservice.channel.old_burst import DEFAULT_OPTIONS, BurstClient, RunOptions
 from nnservice.channel.old_layout import Arguments, Layout
 from nnservice.channel.wire import OMITTED, STAGED
 from nnservice.daemon.bursts import Bursts

@@ -11,7 +11,7 @@ from time import monotonic
 import numpy as np
 
 from nnservice.channel import packets, worker_stats
-from nnservice.channel.burst import time_left
+from nnservice.channel.old_burst import time_left
 from nnservice.daemon.forkserver import ForkServer
 from nnservice.daemon.process import Death, Listener, Worker, read_page
 from nnservice.daemon.settings import Settings

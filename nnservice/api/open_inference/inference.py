@@ -11,8 +11,8 @@ from nnservice.api.open_inference.protocol import parse_request, pb, raw_content
 from nnservice.api.open_inference.regions import Region, Regions
 from nnservice.api.open_inference.statistics import Statistics
 from nnservice.channel import outline
-from nnservice.channel.burst import until
 from nnservice.channel.cancellation import Cancellation
+from nnservice.channel.old_burst import until
 from nnservice.channel.outline import Outline, Outlines
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.repository.repository import Repository

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from time import monotonic
 
-from nnservice.channel.burst import RunOptions
+from nnservice.channel.old_burst import RunOptions
 from nnservice.channel.wire import OMITTED, Argument
 from nnservice.daemon.core import Daemon
 from nnservice.daemon.leases import Lease
