@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint generate testbeds conformance node-tests test-fp16 test-big-endian test-vsock test-image soak bench-setup bench
+.PHONY: demo test lint generate testbeds conformance node-tests differential test-fp16 test-big-endian test-vsock test-image soak bench-setup bench
 
 demo: .venv/base
 	$(BIN)/python examples/demo.py
@@ -31,6 +31,10 @@ conformance: .venv/dev
 
 node-tests: .venv/dev
 	$(BIN)/pytest -s -m testbed tests/engines/test_node_tests.py
+
+# Random graphs on every engine that reads ONNX, against NumPy.
+differential: .venv/dev
+	$(BIN)/python -m tests.differential --count 100000
 
 test-fp16: .venv/dev
 	FP16_ALL_BLOCKS=1 $(BIN)/pytest tests/numerics/test_fp16_digests.py
