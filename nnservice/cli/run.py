@@ -1,6 +1,7 @@
 """Run a model once, on tensors from .npy, .npz or ONNX .pb files, and print or save its outputs."""
 
 import argparse
+import io
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from nnservice.model.signature import TensorSpec
 from nnservice.numerics import tensorfile
 from nnservice.numerics.elements import Array, ElementType
 
+_OPTIONS = ("engine", "device", "precision", "signature")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a model's file, or its name in the daemon's --models")
@@ -22,20 +25,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--engine", help="onnxruntime, openvino, litert, reference or auto")
     parser.add_argument("--device", help="one of the engine's devices")
     parser.add_argument("--precision", choices=["bf16"])
-    parser.add_argument("--output", "-o", type=Path, metavar="FILE.npz", help="save the outputs there")
+    parser.add_argument("--signature", help="of a .tflite model; `inspect` lists them")
+    parser.add_argument("--output", "-o", type=Path, metavar="FILE", help="an .npz file; for one output, .npy or .pb")
     parser.add_argument("--json", action="store_true", help="print every value, as JSON")
     add_target(parser)
 
 
 def main(args: argparse.Namespace) -> int:
+    if args.output and args.output.suffix.lower() not in ("", ".npz", ".npy", ".pb"):
+        raise InvalidArgument(f"cannot write {args.output.suffix} files: use .npz, .npy or .pb, or print with --json")
+    options = {name: value for name in _OPTIONS if (value := getattr(args, name))}
     with connect(args) as client:
         named = (
             args.target
             and not Path(args.model).exists()
             and any(model.name == args.model for model in client.status().models)
         )
-        options = {"engine": args.engine, "device": args.device, "precision": args.precision}
         model = client.model(args.model) if named else client.prepare(args.model, **options)
+        if named and (
+            ignored := [name for name, value in options.items() if (name, value) != ("engine", model.engine)]
+        ):
+            raise InvalidArgument(
+                f"the daemon serves {args.model!r} on {model.engine} with its own settings, which --{ignored[0]} cannot "
+                "change: give the model's file instead of its name"
+            )
         outputs = model.run(read_inputs(args.inputs, model.inputs))
     if args.output:
         _save(args.output, outputs)
@@ -72,29 +85,42 @@ def read_inputs(words: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str, 
 
 
 def _save(path: Path, outputs: dict[str, Array]) -> None:
-    if path.suffix == ".npy" and len(outputs) != 1:
+    suffix = path.suffix.lower()
+    if suffix in (".npy", ".pb") and len(outputs) != 1:
         raise InvalidArgument(f"the model has {len(outputs)} outputs, so they need an .npz file")
-    arrays = {name: _portable(array) for name, array in outputs.items()}
+    if suffix == ".pb":
+        content = tensorfile.proto(*next(iter(outputs.items())))
+    else:
+        arrays = {name: _storable(name, array) for name, array in outputs.items()}
+        content = _npy(next(iter(arrays.values()))) if suffix == ".npy" else tensorfile.archive(arrays)
     try:
-        with path.open("wb") as stream:
-            if path.suffix == ".npy":
-                np.save(stream, next(iter(arrays.values())))
-            else:
-                stream.write(tensorfile.archive(arrays))
+        path.write_bytes(content)
     except OSError as error:
         raise InvalidArgument(f"cannot write {str(path)!r}: {error.strerror}") from None
 
 
-def _portable(array: Array) -> Array:
-    """In a type that NumPy can store and name: strings as text, and ml_dtypes' types widened without loss."""
+def _npy(array: Array) -> bytes:
+    stream = io.BytesIO()
+    np.save(stream, array)
+    return stream.getvalue()
+
+
+def _storable(name: str, array: Array) -> Array:
+    if array.dtype != object:
+        return _widened(array)
+    if any(item.endswith("\0") for item in array.flat):
+        raise InvalidArgument(f"a string of output {name!r} ends in NUL, which NumPy's files drop: use .pb or --json")
+    return array.astype(str)
+
+
+def _widened(array: Array) -> Array:
+    """ml_dtypes' types as NumPy's own, without loss."""
     element = ElementType.of(array.dtype)
-    if element is ElementType.STRING:
-        return array.astype(str)
     return array if element < ElementType.BFLOAT16 else array.astype("f4" if "float" in str(element) else "i1")
 
 
 def _describe(array: Array) -> dict[str, Any]:
-    values = _portable(array)
+    values = _widened(array)
     if values.dtype.kind == "c":
         values = np.stack([values.real, values.imag], -1)
     if values.dtype.kind == "f":  # JSON has no number for these

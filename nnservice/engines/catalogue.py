@@ -5,12 +5,14 @@ import functools
 import importlib
 import importlib.metadata
 import importlib.util
+import os
 from dataclasses import dataclass
 from types import ModuleType
 
+from nnservice import lfs
 from nnservice.engines.interface import Options
-from nnservice.errors import InvalidArgument, Unsupported
-from nnservice.memory.sealed import MAIN, Files
+from nnservice.errors import InvalidArgument, InvalidModel, Unsupported
+from nnservice.memory.sealed import MAIN, WEIGHTS, Files
 from nnservice.model import is_nnapi
 
 AUTO = "auto"
@@ -24,7 +26,12 @@ class Format(enum.Enum):
 
     @staticmethod
     def of(files: Files) -> "Format":
-        head = next(files[MAIN].chunks(), b"")[:64]
+        heads = {name: os.pread(file.fd, 64, 0) for name, file in files.items()}
+        for name, head in heads.items():
+            if lfs.is_pointer(head):
+                role = {MAIN: "file", WEIGHTS: "file of weights"}.get(name, f"file {name!r}")
+                raise InvalidModel(f"the model's {role} {lfs.POINTER}")
+        head = heads[MAIN]
         if is_nnapi(head):
             return Format.NNAPI
         if head[4:8] == b"TFL3":

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from google.protobuf.message import DecodeError
 
+from nnservice import lfs
 from nnservice.errors import InvalidModel, MissingFiles, ResourceExhausted, Unsupported
 from nnservice.memory.sealed import MAIN, WEIGHTS
 from nnservice.model.enums import Lifetime, Op, OperandType
@@ -49,6 +50,8 @@ def to_files(subgraphs: Sequence[Subgraph], relaxed: bool) -> dict[str, list[Byt
 
 def parse(main: Bytes, weights: Bytes | None = None) -> tuple[tuple[Subgraph, ...], bool]:
     """The subgraphs, and whether the model is relaxed."""
+    if lfs.is_pointer(bytes(main[:64])):
+        raise InvalidModel(f"the model's file {lfs.POINTER}")
     graph = Graph()
     try:
         graph.ParseFromString(memoryview(main))  # type: ignore[arg-type]

@@ -10,6 +10,7 @@ from tokenize import TokenError
 
 import numpy as np
 
+from nnservice import lfs
 from nnservice.errors import InvalidArgument
 from nnservice.numerics.elements import Array, ElementType, native
 
@@ -24,7 +25,10 @@ def load(path: str | os.PathLike[str]) -> dict[str, Array]:
     path = Path(path)
     try:
         with path.open("rb") as file:
-            is_numpy = file.read(6).startswith(_NUMPY_MAGIC)
+            head = file.read(64)
+        if lfs.is_pointer(head):
+            raise InvalidArgument(lfs.POINTER)
+        is_numpy = head.startswith(_NUMPY_MAGIC)
         if not is_numpy and path.suffix.lower() != ".pb":
             raise InvalidArgument("is not a NumPy .npy or .npz file, nor an ONNX tensor named *.pb")
         tensors = _load_numpy(path) if is_numpy else _load_proto(path)
@@ -43,6 +47,17 @@ def archive(tensors: Mapping[str, Array]) -> bytes:
             with zipped.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
                 np.save(member, array.astype(str) if array.dtype.kind == "O" else array)
     return stream.getvalue()
+
+
+def proto(name: str, array: Array) -> bytes:
+    """A .pb file."""
+    from onnx import TensorProto, numpy_helper
+
+    if array.dtype != object:
+        return bytes(numpy_helper.from_array(array, name).SerializeToString())
+    items = [item.encode(errors="surrogateescape") for item in array.flat]
+    tensor = TensorProto(name=name, data_type=TensorProto.STRING, dims=array.shape, string_data=items)
+    return bytes(tensor.SerializeToString())
 
 
 def _load_numpy(path: Path) -> dict[str, Array]:

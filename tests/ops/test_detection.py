@@ -57,6 +57,14 @@ def test_an_overlap_lowers_the_score_by_the_method(client, variant, method, scor
     check(client, Op.BOX_WITH_NMS_LIMIT, variant, *given, 1.0, -1, method, 0.5, 1.0, 1.0, gives=gives)
 
 
+def test_hard_suppression_keeps_one_of_two_boxes_of_no_area(client):
+    point = [2, 2, 2, 2]
+    given = real([[9, 6], [9, 8], [9, 4]]), real([point * 2, point * 2, C * 2]), [0, 0, 0]
+
+    gives = [real([8, 4]), real([point, C]), whole([1, 1]), whole([0, 0])]
+    check(client, Op.BOX_WITH_NMS_LIMIT, FLOAT32, *given, 1.0, -1, HARD, 0.5, 1.0, 1.0, gives=gives)
+
+
 def overlap(a, b):
     shared = max(min(a[2], b[2]) - max(a[0], b[0]), 0) * max(min(a[3], b[3]) - max(a[1], b[1]), 0)
     return shared / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared)

@@ -35,6 +35,8 @@ TABLE = [
     (Op.MEAN, [QUANT8], [real(PLANES / 2), [1, 2], -1], real([[1.5, 15]])),
     (Op.REDUCE_SUM, FLOATS, [M, [-1], True], real([[3], [13]])),
     (Op.REDUCE_PROD, FLOATS, [M, [0], False], real([4, -10, 16])),
+    (Op.REDUCE_PROD, [FLOAT32], [real([[1e30, 1e30, 0], [np.nan, 0, 1], [2, 3, 4]]), [1], False], real([0, 0, 24])),
+    (Op.REDUCE_PROD, [FLOAT32], [real([1e-30, 1e-30, np.inf]), [0], False], real([0])),
     (Op.REDUCE_MAX, ALL, [M, [1], False], real([4, 5])),
     (Op.REDUCE_MIN, ALL, [M, [0, 1], False], real([-2])),
     (Op.REDUCE_ALL, [BOOL8], [FLAGS, [0], False], real([1, 0])),

@@ -109,8 +109,10 @@ def box_with_nms_limit(
     def soften(pending: Array, overlaps: Array) -> tuple[Array, Array]:
         if method == _GAUSSIAN:
             pending = pending * np.exp(-(np.nan_to_num(overlaps) ** 2) / np.float32(sigma))
-        else:
-            pending = np.where(overlaps >= np.float32(overlap), pending * (1 - overlaps) * (method == _LINEAR), pending)
+        elif method == _LINEAR:
+            pending = np.where(overlaps >= np.float32(overlap), pending * (1 - overlaps), pending)
+        else:  # two boxes of no area overlap by 0 / 0, and Android's kernel then keeps only the better
+            pending = pending * (overlaps < np.float32(overlap))
         return pending, pending >= np.float32(floor)
 
     real, rows, images = scores.real, geometry.corners(boxes).reshape(*scores.shape, 4), batches.array

@@ -49,11 +49,26 @@ def _logical(op: Op, kind: str, of_nothing: bool) -> None:
 
 
 _numeric(Op.REDUCE_SUM, "ReduceSum", FLOAT, 0)
-_numeric(Op.REDUCE_PROD, "ReduceProd", FLOAT, 1)
 _numeric(Op.REDUCE_MAX, "ReduceMax", FLOAT | QUANT8, -np.inf)
 _numeric(Op.REDUCE_MIN, "ReduceMin", FLOAT | QUANT8, np.inf)
 _logical(Op.REDUCE_ALL, "ReduceMin", True)
 _logical(Op.REDUCE_ANY, "ReduceMax", False)
+
+
+@operation(Op.REDUCE_PROD, **_reduction(FLOAT))
+def reduce_prod(g: Graph, x: Value, axes: list[int], y: Value) -> Term:
+    """As in Android's kernel, zero times anything is zero, even after the product has overflowed."""
+    if not x.size:
+        return np.ones(y.shape, np.float32)
+
+    def count(flags: str) -> Term:
+        ones = x.holding(g.cast(flags, ElementType.FLOAT32))
+        return _reduce(g, "ReduceSum", ones, axes, y, 0)
+
+    product = _reduce(g, "ReduceProd", x, axes, y, 1)
+    has_zero = g.op("Greater", count(g.op("Equal", x, 0.0)), 0.0)
+    underflowed = g.op("And", g.op("IsNaN", product), g.op("Equal", count(g.op("IsNaN", x)), 0.0))
+    return g.op("Where", g.op("Or", has_zero, underflowed), 0.0, product)
 
 
 @operation(
