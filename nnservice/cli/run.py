@@ -42,13 +42,9 @@ def main(args: argparse.Namespace) -> int:
             and any(model.name == args.model for model in client.status().models)
         )
         model = client.model(args.model) if named else client.prepare(args.model, **options)
-        if named and (
-            ignored := [name for name, value in options.items() if (name, value) != ("engine", model.engine)]
-        ):
-            raise InvalidArgument(
-                f"the daemon serves {args.model!r} on {model.engine} with its own settings, which --{ignored[0]} cannot "
-                "change: give the model's file instead of its name"
-            )
+        if named and (ignored := [name for name, value in options.items() if value != model.engine]):
+            served = f"the daemon serves {args.model!r} on {model.engine} with its own settings"
+            raise InvalidArgument(f"{served}, which --{ignored[0]} cannot change: give the model's file instead")
         outputs = model.run(read_inputs(args.inputs, model.inputs))
     if args.output:
         _save(args.output, outputs)

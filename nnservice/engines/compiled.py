@@ -23,6 +23,7 @@ def pack(session: Session, parts: Files, **details: Any) -> Files:
     manifest = {
         "engine": session.engine,
         "reason": session.reason,
+        "precision": session.precision,
         "warnings": session.warnings,
         "metadata": MessageToDict(session.metadata),
         "inputs": list(map(asdict, session.inputs)),
@@ -49,6 +50,7 @@ class Compiled:
         self.details: dict[str, Any] = json.loads(raw[len(_MAGIC) :])
         self.engine: str = self.details["engine"]
         self.reason: str = self.details["reason"]
+        self.precision: str = self.details["precision"]
         self.warnings = tuple(self.details["warnings"])
         self.metadata = ParseDict(self.details["metadata"], ModelMetadata())
         self.inputs = tuple(map(_spec, self.details["inputs"]))

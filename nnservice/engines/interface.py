@@ -72,6 +72,7 @@ class Session(ABC):
 
     engine: str
     reason: str = ""  # why this engine, where it is not simply the default or the one asked for
+    precision: str = ""  # "bf16" if it really computes in bfloat16
     warnings: tuple[str, ...] = ()  # why the model is served more slowly than was asked
     metadata = ModelMetadata()  # the default is shared: assign a new message, and never change this one
     inputs: tuple[TensorSpec, ...]

@@ -76,7 +76,7 @@ def _open_onnx(model: OnnxModel, options: Options) -> Session:
 def open_compiled(files: Files, options: Options) -> Session:
     """Load what `Session.export` gave. The files say which engine; the options must otherwise be the same."""
     compiled = Compiled(files)
-    options = replace(options, engine=compiled.engine)
+    options = replace(options, engine=compiled.engine, precision=compiled.precision)
     if compiled.source:
         session = open_model(compiled.source, options)
     else:

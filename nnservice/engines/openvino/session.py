@@ -106,6 +106,7 @@ class OpenVinoSession(Session):
     ) -> None:
         self.compiled, self.inputs, self.outputs, self.traits = compiled, inputs, outputs, traits
         self._options, self._backing = options, backing  # the compiled model points into the backing
+        self.precision = options.precision
         self.blob: SealedFile | None = None
 
     def bind(
