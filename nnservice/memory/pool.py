@@ -1,6 +1,7 @@
 """Mapped pools: the memory that a client and a worker share."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -21,6 +22,17 @@ MMAP_FD = "mmap_fd"
 ALIGNMENT = 64
 BUFFER_HEADER = ALIGNMENT
 """A driver-held buffer's data follows a header whose first byte is 1 while the data is whole."""
+
+_MS_SYNC = 4
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+_libc.msync.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def storage_error(doing: str, error: OSError) -> Error:
@@ -55,30 +67,38 @@ def create_ashmem(size: int) -> int:
 
 
 class Mapping:
-    """A range of a file, mapped until this and the last view of `memory` are dropped. The caller keeps `fd`."""
+    """A range of a file, mapped until this and the last view of `memory` are dropped. The caller keeps `fd`.
+
+    It calls the C library, because Python's `mmap` keeps a descriptor for each mapping before version 3.13.
+    """
 
     def __init__(self, fd: int, size: int, offset: int = 0, *, writable: bool = True, order: ByteOrder) -> None:
-        self._skipped = offset % mmap.PAGESIZE
-        protection = mmap.PROT_READ | mmap.PROT_WRITE * writable
-        try:
-            self._map = mmap.mmap(fd, self._skipped + size, mmap.MAP_SHARED, protection, offset=offset - self._skipped)
-        except OSError as error:
-            raise storage_error("map the pool", error) from None
-        except (ValueError, OverflowError):
-            raise InvalidArgument(f"the pool's file is shorter than its {size} bytes at offset {offset}") from None
-        status = os.fstat(fd)
-        self.memory = memoryview(self._map)[self._skipped :]
+        status, skipped = os.fstat(fd), offset % mmap.PAGESIZE
+        regular = stat.S_ISREG(status.st_mode)
+        if min(size, offset) < 0 or offset + size > (status.st_size if regular else sys.maxsize):
+            raise InvalidArgument(f"the pool's file is shorter than its {size} bytes at offset {offset}")
+        protection, length = mmap.PROT_READ | mmap.PROT_WRITE * writable, skipped + size
+        start = _libc.mmap(None, length, protection, mmap.MAP_SHARED, fd, offset - skipped)
+        if start == -1:
+            raise storage_error("map the pool", _last_error())
+        self._address = start + skipped
+        pages = (ctypes.c_ubyte * size).from_address(self._address)
+        weakref.finalize(pages, _libc.munmap, start, length).atexit = False
+        self.memory = memoryview(pages).cast("B") if writable else memoryview(pages).cast("B").toreadonly()
         self.offset, self.writable, self.order = offset, writable, order
         self.native = order == sys.byteorder
         self.file = (status.st_dev, status.st_ino)
-        self.fragile = stat.S_ISREG(status.st_mode) and not seals(fd) & fcntl.F_SEAL_SHRINK
-        """Whether it is a file that can be cut short, or whose disk can fill."""
+        self.fragile = regular and not seals(fd) & fcntl.F_SEAL_SHRINK
+        """Whether it is a file that can be cut short, or whose disk can fill. Only then is a descriptor kept."""
         if self.fragile:
-            self._fd = os.dup(fd)
+            try:
+                self._fd = os.dup(fd)
+            except OSError as error:
+                raise storage_error("map the pool", error) from None
             weakref.finalize(self, os.close, self._fd)
 
     def check_size(self) -> None:
-        if self.fragile and (size := self._map.size()) < self.offset + len(self.memory):
+        if self.fragile and (size := os.fstat(self._fd).st_size) < self.offset + len(self.memory):
             raise InvalidArgument(f"the pool's file was truncated to {size} bytes")
 
     def reserve(self, offset: int, length: int) -> None:
@@ -92,12 +112,9 @@ class Mapping:
 
     def sync(self, offset: int, length: int) -> None:
         if self.fragile and length:
-            start = self._skipped + offset
-            lead = start % mmap.PAGESIZE
-            try:
-                self._map.flush(start - lead, lead + length)
-            except OSError as error:
-                raise storage_error("sync the pool's file", error) from None
+            lead = (self._address + offset) % mmap.PAGESIZE
+            if _libc.msync(self._address + offset - lead, lead + length, _MS_SYNC):
+                raise storage_error("sync the pool's file", _last_error())
 
 
 class Span(NamedTuple):
