@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -13,12 +12,12 @@ import numpy as np
 from nnservice.engines.catalogue import Format, candidates
 from nnservice.engines.compiled import pack_source
 from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, WORTH_WIDENING, Node, Options, Run, Session, Slot, nowhere
-from nnservice.engines.limits import translate
+from nnservice.engines.trial import Inputs, disagreement, largest, load_samples, run_within
 from nnservice.errors import Error, InvalidArgument
 from nnservice.memory.sealed import SAMPLES, Files
 from nnservice.model.signature import TensorSpec
-from nnservice.numerics.compare import Tolerance, compare, is_float
-from nnservice.numerics.elements import Array, ElementType, native
+from nnservice.numerics.compare import compare, is_float
+from nnservice.numerics.elements import Array, ElementType
 from nnservice.numerics.samples import generate
 
 _TRIAL_SECONDS = 0.5  # for the timing of all engines together, and as long again on many threads
@@ -27,25 +26,33 @@ _SLOWEST_RUN = 3.0  # seconds; a first run is cancelled after this
 _MIN_ROUNDS, _MAX_ROUNDS = 3, 200
 _MARGIN = 0.97  # a challenger must win by more than noise
 _LARGEST_GUESS = 1 << 28  # bytes of generated input
-_FLOAT_ERROR = {2: 1e-2, 4: 1e-4, 8: 1e-10}  # by element size, as a share of the tensor's largest value
 _QUANTIZED_STEPS = 3
-
-Inputs = list[Array | None]
+_BF16 = "bf16"
 
 
 def open_fastest(files: Files, options: Options, open_with: Callable[[Options], Session]) -> Session:
-    engines = [engine.name for engine in candidates(Format.of(files), options)]
+    if not 0 <= options.tolerance < 1:
+        raise InvalidArgument(f"tolerance is {options.tolerance:g}, but must be a fraction below 1, such as 0.01")
+    if options.tolerance and SAMPLES not in files:
+        raise InvalidArgument("tolerance needs real inputs as samples: made-up ones say nothing about the error")
+    engines = candidates(Format.of(files), options)
     default = open_with(replace(options, engine=""))
-    rivals = [name for name in engines[1:] if name not in ("reference", default.engine)]
+    rivals = [replace(options, engine=e.name) for e in engines[1:] if e.name not in ("reference", default.engine)]
+    notes = []
+    if options.tolerance and not options.precision:
+        inexact = [replace(options, engine=e.name, precision=_BF16) for e in engines if _BF16 in e.precisions]
+        rivals += inexact
+        notes += [] if inexact else [f"{_BF16} needs the openvino engine"]
     winner, story = _trial(default, rivals, files, options, open_with) if rivals else (default, "no other engine fits")
-    winner.reason = "; ".join(filter(None, [f"auto: {story}", winner.reason]))
+    winner.reason = "; ".join(filter(None, [f"auto: {story}", *notes, winner.reason]))
     return _Chosen(winner, files)
 
 
 def _trial(
-    default: Session, rivals: Sequence[str], files: Files, options: Options, open_with: Callable[[Options], Session]
+    default: Session, rivals: Sequence[Options], files: Files, options: Options, open_with: Callable[[Options], Session]
 ) -> tuple[Session, str]:
-    tries = [_samples(files, default.inputs, options)] if SAMPLES in files else _guesses(default.inputs)
+    samples = load_samples(files, default.inputs, options.max_tensor_bytes)
+    tries = [samples] if samples is not None else _guesses(default.inputs)
     failure = "they would be too large"
     for inputs in tries:
         try:
@@ -59,16 +66,21 @@ def _trial(
         return default, f"kept the default, since the trial's inputs did not run ({failure}); give samples"
 
     runs, notes = {default: run}, []
-    for name in rivals:
+    for choice in rivals:
         try:
-            rival = open_with(replace(options, engine=name))
+            rival = open_with(choice)
             if _signature(rival) != _signature(default):
                 raise Error("its inputs or outputs differ")
             run, actual = _first_run(rival, inputs)
-            _check_agreement(default.outputs, actual, expected)
+            allowed = options.tolerance if choice.precision else 0
+            if allowed:
+                percent = 100 * _relative_error(actual, expected)
+                notes.append(f"{_label(choice)} is off by {percent:.2g}% of the largest output")
+            if difference := disagreement(default.outputs, actual, expected, allowed, _QUANTIZED_STEPS):
+                raise Error(difference)
             runs[rival] = run
         except Error as error:
-            notes.append(f"{name} is out: {error}"[:300])
+            notes.append(f"{_label(choice)} is out: {error}"[:300])
     if len(runs) == 1:
         return default, "; ".join(notes)
     narrow = _time(runs, 0)
@@ -76,13 +88,18 @@ def _trial(
         _time(_widened(runs, inputs, options.width), _WIDE_TURN) if min(narrow.values()) > WORTH_WIDENING / 1e9 else {}
     )
     times = {session: min(seconds, wide.get(session, seconds)) for session, seconds in narrow.items()}
-    winner = min(times, key=lambda session: times[session] * (_MARGIN if session is default else 1))
+    # The default wins a tie, and an exact engine wins one against bfloat16.
+    winner = min(times, key=lambda each: times[each] * _MARGIN ** ((each is default) + (not each.precision)))
     figures = ", ".join(
-        f"{session.engine} {seconds * 1e6:,.0f} µs"
+        f"{_label(session)} {seconds * 1e6:,.0f} µs"
         + (f" ({wide[session] * 1e6:,.0f} with {options.width} threads)" if session in wide else "")
         for session, seconds in narrow.items()
     )
     return winner, "; ".join([f"{figures} on {'the samples' if SAMPLES in files else 'generated inputs'}", *notes])
+
+
+def _label(choice: Session | Options) -> str:
+    return f"{choice.engine} in {choice.precision}" if choice.precision else choice.engine
 
 
 def _widened(sessions: Iterable[Session], inputs: Inputs, width: int) -> dict[Session, Run]:
@@ -106,30 +123,15 @@ def _first_run(session: Session, inputs: Inputs) -> tuple[Run, list[Array]]:
         return nowhere if spec.type is ElementType.STRING else lambda shape: np.empty(shape, spec.type.dtype)
 
     run = session.bind(inputs, [slot(spec) for spec in session.outputs])
-    timer = threading.Timer(_SLOWEST_RUN, run.cancel)
-    timer.start()
-    started = time.monotonic()
-    try:
-        results = [result.copy() for result in run()]
-    except Error:
-        if time.monotonic() - started < _SLOWEST_RUN:
-            raise
-    finally:
-        timer.cancel()
-        timer.join()
-    if time.monotonic() - started >= _SLOWEST_RUN:
-        raise Error(f"one execution takes over {_SLOWEST_RUN:g} s")
-    return run, results
+    return run, run_within(run, _SLOWEST_RUN)
 
 
-def _check_agreement(specs: Sequence[TensorSpec], actual: Sequence[Array], expected: Sequence[Array]) -> None:
-    for spec, got, want in zip(specs, actual, expected, strict=True):
-        tolerance = Tolerance(atol=_QUANTIZED_STEPS) if spec.scale else Tolerance()
-        if is_float(want) and want.itemsize in _FLOAT_ERROR:
-            sizes = np.abs(want).astype(np.float64)
-            tolerance = Tolerance(atol=_FLOAT_ERROR[want.itemsize] * float(sizes[np.isfinite(sizes)].max(initial=0)))
-        if not (outcome := compare(got, want, tolerance)):
-            raise Error(f"output {spec.name!r} disagrees: {outcome.summary}")
+def _relative_error(actual: Sequence[Array], expected: Sequence[Array]) -> float:
+    """The largest difference in any float output, as a fraction of that output's largest value."""
+    pairs = [
+        (got, want) for got, want in zip(actual, expected, strict=True) if is_float(want) and got.shape == want.shape
+    ]
+    return max((compare(got, want).max_error / (largest(want) or 1) for got, want in pairs), default=0)
 
 
 def _time(runs: dict[Session, Run], turn: float) -> dict[Session, float]:
@@ -144,35 +146,6 @@ def _time(runs: dict[Session, Run], turn: float) -> dict[Session, float]:
                 run()
                 count, best[session] = count + 1, min(best[session], time.perf_counter() - started)
     return best
-
-
-def _samples(files: Files, specs: Sequence[TensorSpec], options: Options) -> Inputs:
-    try:
-        with np.load(files[SAMPLES].path, allow_pickle=False) as archive:
-            if (size := sum(entry.file_size for entry in archive.zip.infolist())) > options.max_tensor_bytes:
-                raise MemoryError(f"they unpack to {size} bytes, over the limit of {options.max_tensor_bytes}")
-            given = dict(archive)
-    except Exception as error:
-        raise translate(error, InvalidArgument, "the samples are not a usable .npz file") from None
-    if unknown := given.keys() - {spec.name for spec in specs}:
-        raise InvalidArgument(f"the samples name {sorted(unknown)}, but the inputs are {[s.name for s in specs]}")
-    return [_sample(spec, given.get(spec.name)) for spec in specs]
-
-
-def _sample(spec: TensorSpec, array: Array | None) -> Array | None:
-    if array is None:
-        if spec.optional:
-            return None
-        raise InvalidArgument(f"the samples lack input {spec.name!r}")
-    if array.dtype.kind == "V" and array.itemsize == spec.type.dtype.itemsize and spec.type is not ElementType.STRING:
-        array = array.view(spec.type.dtype)  # .npy has no names for the types of ml_dtypes
-    if not spec.admits(array.shape) or (array.dtype.kind in "SUV" and spec.type < ElementType.BFLOAT16) != (
-        spec.type is ElementType.STRING
-    ):
-        raise InvalidArgument(f"the sample for {spec.name!r} is {array.dtype}{list(array.shape)}, but must be {spec}")
-    return native(
-        array.astype(str).astype(object) if spec.type is ElementType.STRING else array.astype(spec.type.dtype)
-    )
 
 
 def _guesses(specs: Sequence[TensorSpec]) -> list[Inputs]:
@@ -193,7 +166,8 @@ class _Chosen(Session):
 
     def __init__(self, session: Session, source: Files) -> None:
         self._session, self._source = session, source
-        self.engine, self.reason = session.engine, session.reason
+        self.engine, self.reason, self.precision = session.engine, session.reason, session.precision
+        self.warnings, self.metadata = session.warnings, session.metadata
         self.inputs, self.outputs = session.inputs, session.outputs
 
     def bind(

@@ -155,3 +155,45 @@ def test_auto_never_takes_away_an_optional_input():
 def test_bad_samples_are_refused(samples, words):
     with pytest.raises(errors.InvalidArgument, match=words):
         load(ADD_TEN, samples, engine="auto")
+
+
+def trial_with_bfloat16(error, tolerance, slow=("",)):
+    """The real trial, with a stand-in for a CPU that has bfloat16: a model whose answer is off by `error` of it."""
+
+    def open_with(options):
+        model = parse("(float[N] x) => (float[N] y) { y = Add(x, ten) }", ten=floats(10 + 20 * error))
+        session = load(model if options.precision else ADD_TEN, engine=options.engine)
+        session.precision = options.precision
+        return slowed(session, 0.01) if options.precision in slow else session
+
+    options = Options(engine="auto", tolerance=tolerance)
+    return open_fastest(files_of(ADD_TEN, npz(x=floats(1, 10))), options, open_with)
+
+
+@pytest.mark.parametrize(
+    ("error", "tolerance", "slow", "precision", "words"),
+    [
+        (0.005, 0.01, [""], "bf16", "openvino in bf16 is off by 0.5% of the largest output"),
+        (0.02, 0.01, [""], "", "off by 2% of the largest output; openvino in bf16 is out"),
+        (0.005, 0.01, ["bf16"], "", "off by 0.5%"),
+        (0, 0, [""], "", "on the samples"),
+    ],
+    ids=["within", "beyond", "slower", "not asked for"],
+)
+def test_tolerance_lets_auto_take_bfloat16_if_it_is_close_and_faster(error, tolerance, slow, precision, words):
+    session = trial_with_bfloat16(error, tolerance, slow)
+    assert session.precision == precision
+    assert words in session.reason
+    assert ("bf16" in session.reason) == bool(tolerance)
+
+
+def test_tolerance_gives_an_answer_within_it_on_any_cpu():
+    session = load(ADD_TEN, npz(x=floats(1, 10)), engine="auto", tolerance=0.01)
+    assert "is off by" in session.reason or "needs a device with bfloat16" in session.reason
+    assert session.run([floats(1, 10)])[0] == pytest.approx([11, 20], abs=0.2)
+
+
+@pytest.mark.parametrize(("tolerance", "words"), [(0.01, "samples"), (-1, "fraction"), (float("nan"), "fraction")])
+def test_tolerance_needs_samples_and_a_fraction(tolerance, words):
+    with pytest.raises(errors.InvalidArgument, match=words):
+        load(ADD_TEN, engine="auto", tolerance=tolerance)
