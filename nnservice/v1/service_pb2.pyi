@@ -307,7 +307,7 @@ class Labels(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ..., numbers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("id", "inputs", "outputs", "engine", "engine_reason", "options", "from_cache", "warnings", "metadata")
+    __slots__ = ("id", "inputs", "outputs", "engine", "engine_reason", "options", "from_cache", "warnings", "metadata", "precision")
     ID_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -317,6 +317,7 @@ class ModelInfo(_message.Message):
     FROM_CACHE_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
+    PRECISION_FIELD_NUMBER: _ClassVar[int]
     id: str
     inputs: _containers.RepeatedCompositeFieldContainer[TensorInfo]
     outputs: _containers.RepeatedCompositeFieldContainer[TensorInfo]
@@ -326,7 +327,8 @@ class ModelInfo(_message.Message):
     from_cache: bool
     warnings: _containers.RepeatedScalarFieldContainer[str]
     metadata: ModelMetadata
-    def __init__(self, id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., from_cache: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., metadata: _Optional[_Union[ModelMetadata, _Mapping]] = ...) -> None: ...
+    precision: str
+    def __init__(self, id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., from_cache: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., metadata: _Optional[_Union[ModelMetadata, _Mapping]] = ..., precision: _Optional[str] = ...) -> None: ...
 
 class SupportedOperations(_message.Message):
     __slots__ = ("operations",)
