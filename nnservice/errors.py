@@ -23,6 +23,10 @@ class MissingFiles(InvalidModel):
         self.names = tuple(names)
 
 
+class AlreadyExists(InvalidArgument):
+    """A name is taken. Only foreign protocols have names that clients choose."""
+
+
 class Unsupported(Error):
     """Legal, but beyond this daemon: a missing engine, device or operation."""
 

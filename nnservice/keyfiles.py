@@ -76,15 +76,29 @@ class Pem(NamedTuple):
     @classmethod
     def parse(cls, chain: File | None, key: File | None, authorities: File | None) -> "Pem":
         """gRPC takes damaged files without complaint and then fails every handshake, so OpenSSL looks first."""
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        for file in filter(None, (chain, authorities)):
-            with _in_memory(file) as path, _refusing(f"{file.name} does not hold whole PEM certificates"):
-                context.load_verify_locations(path)
-        if chain and key:
-            fault = f"{key.name} does not hold the unencrypted PEM key of the certificate in {chain.name}"
-            with _in_memory(chain) as chain_path, _in_memory(key) as key_path, _refusing(fault):
-                context.load_cert_chain(chain_path, key_path, password=lambda: b"")
+        server_context(chain, key, authorities)
         return cls(*(file.content if file else None for file in (chain, key, authorities)))
+
+
+def server_context(chain: File | None, key: File | None, authorities: File | None) -> ssl.SSLContext:
+    """With `authorities`, clients must show a certificate that one of them signed."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.set_alpn_protocols(["h2", "http/1.1"])
+    # A resumed session would skip the check of a client's certificate, which may have expired since.
+    context.options |= ssl.OP_NO_RENEGOTIATION | ssl.OP_NO_TICKET
+    context.num_tickets = 0
+    # The chain is only checked, in a context of its own: its authority must not come to vouch for clients.
+    for file, trusting in ((chain, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)), (authorities, context)):
+        if file:
+            with _in_memory(file) as path, _refusing(f"{file.name} does not hold whole PEM certificates"):
+                trusting.load_verify_locations(path)
+    if chain and key:
+        fault = f"{key.name} does not hold the unencrypted PEM key of the certificate in {chain.name}"
+        with _in_memory(chain) as chain_path, _in_memory(key) as key_path, _refusing(fault):
+            context.load_cert_chain(chain_path, key_path, password=lambda: b"")
+    if authorities:
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context
 
 
 def _read(path: Path | None) -> File | None:

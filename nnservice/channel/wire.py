@@ -25,7 +25,7 @@ _MAX_ERROR_FILES = 400
 _KINDS: dict[type, str] = {
     kind: "KIND" + re.sub("(?=[A-Z])", "_", name).upper()
     for name, kind in vars(errors).items()
-    if isinstance(kind, type) and issubclass(kind, errors.Error)
+    if isinstance(kind, type) and issubclass(kind, errors.Error) and kind is not errors.AlreadyExists
 } | {errors.Error: "KIND_UNSPECIFIED"}
 _CLASSES = {pb.Error.Kind.Value(name): kind for kind, name in _KINDS.items()}
 _ORDERS: dict[int, ByteOrder] = {0: sys.byteorder, 1: "little", 2: "big"}

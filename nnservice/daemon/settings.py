@@ -61,6 +61,7 @@ class Settings:
     tls_key: Path | None = setting(None, Path, "the certificate's PEM key", "FILE")
     tls_client_ca: Path | None = setting(None, Path, "admit only TCP clients certified by these authorities", "FILE")
     tokens: Path | None = setting(None, Path, "admit only TCP clients with a token from these USER TOKEN lines", "FILE")
+    rights: Path | None = setting(None, Path, "give local users and certificates rights by these lines", "FILE")
     log_format: str = setting("text", log_format, "write the log as text or json", "FORMAT")
     engine: str = setting("", str, "the engine for models that name none, such as auto", "NAME")
     nnhal_device: str = setting("", str, "the OpenVINO device for nn-hal's float models, such as GPU", "NAME")

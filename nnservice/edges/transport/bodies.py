@@ -1,0 +1,125 @@
+"""Memory for requests that arrive in many reads, and the inflating of compressed ones."""
+
+import asyncio
+import contextlib
+import mmap
+import weakref
+import zlib
+
+import numpy as np
+
+from nnservice.daemon.quota import Quota
+from nnservice.edges.transport.link import Bytes
+from nnservice.edges.transport.status import TooLarge
+from nnservice.errors import InvalidArgument
+
+ENCODINGS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
+"""zlib's `wbits` for each compression that requests may have."""
+
+_MAX_SPARE = 256 << 20
+_SPARE_SECONDS = 2.0
+_HUGE_PAGE = 2 << 20
+_INFLATE_STEP = 128 << 10
+_MAP_NORESERVE = 0x4000
+
+
+class Bodies:
+    """Lends anonymous mappings, which take memory only as they are written.
+
+    Faulting fresh pages in costs more than receiving into them, so mappings are kept for a moment and used again.
+    """
+
+    def __init__(self, quota: Quota, limit: int) -> None:
+        self.quota, self.limit = quota, limit
+        self._loop = asyncio.get_running_loop()
+        self._spare: list[mmap.mmap] = []
+        self._sweep: asyncio.TimerHandle | None = None
+
+    def check(self, length: int) -> None:
+        if length > self.limit:
+            raise TooLarge(f"a request of {length} bytes is over the limit of {self.limit} (--max-inline-size)")
+
+    def allocate(self, capacity: int) -> "Body":
+        size = 1 << (max(capacity, mmap.PAGESIZE) - 1).bit_length()
+        for index in reversed(range(len(self._spare))):
+            if len(self._spare[index]) == size:
+                return Body(self, self._spare.pop(index), capacity)
+        try:
+            mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        except OSError as error:
+            raise MemoryError(error.strerror) from None
+        if size > _HUGE_PAGE:  # not at its start, or a request's first byte would cost a whole huge page
+            with contextlib.suppress(OSError):  # a kernel without them
+                mapping.madvise(mmap.MADV_HUGEPAGE, _HUGE_PAGE)
+        return Body(self, mapping, capacity)
+
+    async def inflate(self, data: Bytes, encoding: bytes) -> memoryview:
+        """In steps, between which the loop serves others."""
+        body, inflater, rest = self.allocate(self.limit), zlib.decompressobj(ENCODINGS[encoding]), memoryview(data)
+        try:
+            while rest or not inflater.eof:
+                if inflater.eof:  # gzip files may be concatenated
+                    inflater = zlib.decompressobj(ENCODINGS[encoding])
+                step = rest[: _INFLATE_STEP // 4]
+                piece = inflater.decompress(step, _INFLATE_STEP)
+                left = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+                rest = rest[len(step) - len(left) :]
+                if not (step or piece or inflater.eof):
+                    raise zlib.error("it is cut short")
+                if len(piece) > body.missing:
+                    raise TooLarge(f"the request inflates to more than {self.limit} bytes (--max-inline-size)")
+                body.append(piece)
+                await asyncio.sleep(0)
+            return body.view()
+        except zlib.error as error:
+            raise InvalidArgument(f"the request is not valid {encoding.decode()} data: {error}") from None
+        finally:
+            del body  # a traceback would keep its memory
+
+    def release(self, mapping: mmap.mmap, charged: list[int]) -> None:
+        """Called on whichever thread dropped the last view of a body."""
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._keep, mapping, charged[0])
+
+    def _keep(self, mapping: mmap.mmap, charged: int) -> None:
+        self.quota.give_back(charged)
+        if len(mapping) + sum(map(len, self._spare)) <= min(_MAX_SPARE, self.quota.limit // 4):
+            self._spare.append(mapping)
+            self._sweep = self._sweep or self._loop.call_later(_SPARE_SECONDS, self._drop_spare)
+        elif charged > _HUGE_PAGE:
+            self._loop.run_in_executor(None, _unmap, [mapping])
+
+    def _drop_spare(self) -> None:
+        self._loop.run_in_executor(None, _unmap, self._spare)
+        self._spare, self._sweep = [], None
+
+
+class Body:
+    """Charged to the quota byte by byte as it arrives, until the last view of it is dropped."""
+
+    def __init__(self, bodies: Bodies, mapping: mmap.mmap, capacity: int) -> None:
+        self.size, self.missing = 0, capacity
+        self._quota, self._charged = bodies.quota, [0]
+        owner = np.frombuffer(mapping, np.uint8)  # every view keeps this alive
+        self._view = owner.data
+        weakref.finalize(owner, bodies.release, mapping, self._charged).atexit = False
+
+    def append(self, data: Bytes) -> None:
+        start = self.size
+        self.advance(len(data))
+        self._view[start : self.size] = data
+
+    def advance(self, count: int) -> None:
+        self._quota.take(count)
+        self._charged[0] = self.size = self.size + count
+        self.missing -= count
+
+    def view(self) -> memoryview:
+        return self._view[: self.size]
+
+
+def _unmap(mappings: list[mmap.mmap]) -> None:
+    """Unmapping a gigabyte takes tens of milliseconds. In steps, it does not hold up the loop's page faults."""
+    for mapping in mappings:
+        for start in range(0, len(mapping), 4 * _HUGE_PAGE):
+            mapping.madvise(mmap.MADV_DONTNEED, start, 4 * _HUGE_PAGE)

@@ -1,0 +1,82 @@
+"""gRPC's length-prefixed messages, and its timeout header."""
+
+import re
+import struct
+
+from nnservice.edges.transport.bodies import Bodies, Body
+from nnservice.edges.transport.connection import SMALL
+from nnservice.edges.transport.link import Bytes
+from nnservice.edges.transport.status import BrokenFraming
+
+PREFIX = struct.Struct(">BI")
+"""Whether the message is compressed, and its length."""
+
+_TIMEOUT = re.compile(rb"([0-9]{1,18})([HMSmun])")
+_UNITS = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+_FOREVER = 1e8
+
+
+def parse_timeout(text: bytes) -> float | None:
+    """In seconds. Some clients send the longest timeout that they can to mean none."""
+    if not (match := _TIMEOUT.fullmatch(text)):
+        raise BrokenFraming(f"{text[:40]!r} is not a grpc-timeout")
+    seconds = int(match[1]) * _UNITS[match[2]]
+    return seconds if seconds < _FOREVER else None
+
+
+class MessageReader:
+    """Cuts a stream's bytes into messages, as they are asked for. What it holds is charged to the quota."""
+
+    def __init__(self, bodies: Bodies) -> None:
+        self.compressed = False
+        """Of the latest message."""
+        self.unread = bytearray()
+        self._bodies = bodies
+        self._body: Body | None = None
+
+    def held(self) -> int | None:
+        """The bytes that have arrived and not been returned, or None if no message has begun."""
+        return len(self.unread) + (self._body.size if self._body else 0) if self.unread or self._body else None
+
+    def keep(self, data: Bytes) -> None:
+        self._bodies.quota.take(len(data))
+        self.unread += data
+
+    def next(self, data: bytes = b"") -> Bytes | None:
+        """The next message, if what was kept and `data` complete one."""
+        if not self.unread:
+            message, used = self._parse(memoryview(data))
+            if used < len(data):
+                self.keep(memoryview(data)[used:])
+            return message
+        self.keep(data)
+        with memoryview(self.unread) as view:
+            message, used = self._parse(view)
+        del self.unread[:used]
+        self._bodies.quota.give_back(used)
+        return message
+
+    def close(self) -> None:
+        self._bodies.quota.give_back(len(self.unread))
+        self.unread, self._body = bytearray(), None
+
+    def _parse(self, data: memoryview) -> tuple[Bytes | None, int]:
+        start = 0
+        if self._body is None:
+            if len(data) < PREFIX.size:
+                return None, 0
+            flag, length = PREFIX.unpack_from(data)
+            if flag > 1:
+                raise BrokenFraming(f"a message begins with the byte {flag}, but gRPC's begin with 0 or 1")
+            self._bodies.check(length)
+            self.compressed, start = bool(flag), PREFIX.size
+            if length <= SMALL:
+                end = start + length
+                return (bytes(data[start:end]), end) if end <= len(data) else (None, 0)
+            self._body = self._bodies.allocate(length)
+        end = min(len(data), start + self._body.missing)
+        self._body.append(data[start:end])
+        if self._body.missing:
+            return None, end
+        message, self._body = self._body.view(), None
+        return message, end

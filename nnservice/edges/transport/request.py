@@ -1,0 +1,131 @@
+"""One plain HTTP request, whichever version of the protocol carries it."""
+
+from collections.abc import Sequence
+from time import monotonic
+
+import orjson
+
+from nnservice import errors
+from nnservice.channel.wire import pack_error
+from nnservice.daemon.caller import Caller, Rights
+from nnservice.edges.transport.bodies import ENCODINGS, Body
+from nnservice.edges.transport.connection import Callback, Connection, Exchange, Headers, run_callback
+from nnservice.edges.transport.http2 import Http2Connection
+from nnservice.edges.transport.link import Bytes
+from nnservice.edges.transport.metrics import MethodCounts
+from nnservice.edges.transport.status import status_of
+
+JSON = ((b"content-type", b"application/json"),)
+NOBODY = Caller("", Rights.RUN)
+"""The caller of a request that is being refused. It never reaches a handler."""
+
+
+def admit(connection: Connection, headers: dict[bytes, bytes]) -> Caller:
+    """Decide from its headers whether a request's body is worth reading."""
+    if connection.front.guard and b"origin" in headers:  # or any web page could drive a daemon on loopback
+        raise errors.PermissionDenied("requests from web pages, which carry an Origin header, are refused")
+    caller = connection.identify(headers)
+    if (encoding := headers.get(b"content-encoding", b"identity").lower()) != b"identity" and encoding not in ENCODINGS:
+        raise errors.InvalidArgument(f"the Content-Encoding {encoding.decode('latin-1')!r} is neither gzip nor deflate")
+    connection.front.bodies.check(int(headers.get(b"content-length", 0)))
+    return caller
+
+
+def error_reply(error: BaseException, counts: MethodCounts | None = None) -> tuple[int, Headers, bytes]:
+    code, status = status_of(error, counts.name if counts else "an HTTP request")
+    if counts:
+        counts.failures[code] += 1
+    headers = [*JSON, (b"www-authenticate", b"Bearer")] if status == 401 else JSON
+    return status, headers, orjson.dumps({"error": pack_error(error).message})
+
+
+class HttpRequest(Exchange):
+    """The handler is called with it once the whole body has arrived, and ends it now or later."""
+
+    body: Bytes = b""
+    counts: MethodCounts | None = None
+    """The handler sets this to have the request counted."""
+    request_ended = False
+    _parts: Body | None = None
+
+    def __init__(
+        self, connection: Connection, method: bytes, target: bytes, headers: dict[bytes, bytes], caller: Caller
+    ) -> None:
+        self.connection, self.headers, self.caller, self.started = connection, headers, caller, connection.now
+        self.method = method
+        self.target = target
+        """The path and query, still percent-encoded."""
+        self.done = False
+        self.on_cancel = None
+
+    def respond(self, status: int, headers: Headers, pieces: Sequence[Bytes], sent: Callback | None = None) -> None:
+        """Content-Length is added. The pieces are flat bytes, and stay valid until the one call of `sent`."""
+        if self.done:
+            if sent:
+                run_callback(sent)
+            return
+        self.done, self.on_cancel, self._parts, self.body = True, None, None, b""
+        if self.counts:
+            self.counts.succeeded(monotonic() - self.started)
+        self._send(status, headers, pieces, sent)
+
+    def fail(self, error: BaseException) -> None:
+        if not self.done:
+            status, headers, body = error_reply(error, self.counts)
+            self.counts = None
+            self.respond(status, headers, [body])
+
+    def receive(self, data: Bytes, end: bool) -> None:
+        try:
+            if end and self._parts is None:
+                self.body = data
+            else:
+                self._append(data)
+            if not end:
+                return
+            self.request_ended = True
+            if self._parts:
+                self.body, self._parts = self._parts.view(), None
+            if b"content-encoding" in self.headers and self.body:
+                self.spawn(self._serve_inflated())
+            else:
+                self.connection.front.http_handler(self)
+        except Exception as error:
+            self.fail(error)
+
+    def incomplete_bytes(self) -> int | None:
+        return None if self.request_ended or self.done else self._parts.size if self._parts else 0
+
+    def _append(self, data: Bytes) -> None:
+        bodies = self.connection.front.bodies
+        if self._parts is None:
+            self._parts = bodies.allocate(int(self.headers.get(b"content-length", bodies.limit)))
+        bodies.check(self._parts.size + len(data))
+        self._parts.append(data)
+        self.connection.body_bytes += len(data)
+
+    async def _serve_inflated(self) -> None:
+        front = self.connection.front
+        if (encoding := self.headers[b"content-encoding"].lower()) in ENCODINGS:
+            self.body = await front.bodies.inflate(self.body, encoding)
+        front.http_handler(self)
+
+    def _send(self, status: int, headers: Headers, pieces: Sequence[Bytes], sent: Callback | None) -> None:
+        raise NotImplementedError
+
+
+class Http2Request(HttpRequest):
+    connection: Http2Connection
+
+    def __init__(self, connection: Http2Connection, stream: int, headers: dict[bytes, bytes], caller: Caller) -> None:
+        super().__init__(connection, headers[b":method"], headers.get(b":path", b""), headers, caller)
+        self._stream = stream
+        connection.streams[stream] = self
+
+    def _send(self, status: int, headers: Headers, pieces: Sequence[Bytes], sent: Callback | None) -> None:
+        connection, size = self.connection, sum(map(len, pieces))
+        connection.send_headers(
+            self._stream, [(b":status", b"%d" % status), *headers, (b"content-length", b"%d" % size)]
+        )
+        connection.send_body(self._stream, () if self.method == b"HEAD" else pieces, sent)
+        connection.end(self._stream, None, started=True, request_ended=self.request_ended)
