@@ -220,16 +220,18 @@ class Output(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., type: _Optional[_Union[ElementType, str]] = ..., length: _Optional[int] = ..., insufficient: _Optional[bool] = ..., data: _Optional[bytes] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Timing(_message.Message):
-    __slots__ = ("driver_ns", "engine_ns", "queue_ns", "conversion_ns")
+    __slots__ = ("driver_ns", "engine_ns", "queue_ns", "conversion_ns", "batch_rows")
     DRIVER_NS_FIELD_NUMBER: _ClassVar[int]
     ENGINE_NS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_NS_FIELD_NUMBER: _ClassVar[int]
     CONVERSION_NS_FIELD_NUMBER: _ClassVar[int]
+    BATCH_ROWS_FIELD_NUMBER: _ClassVar[int]
     driver_ns: int
     engine_ns: int
     queue_ns: int
     conversion_ns: int
-    def __init__(self, driver_ns: _Optional[int] = ..., engine_ns: _Optional[int] = ..., queue_ns: _Optional[int] = ..., conversion_ns: _Optional[int] = ...) -> None: ...
+    batch_rows: int
+    def __init__(self, driver_ns: _Optional[int] = ..., engine_ns: _Optional[int] = ..., queue_ns: _Optional[int] = ..., conversion_ns: _Optional[int] = ..., batch_rows: _Optional[int] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("error", "outputs", "timing", "burst", "took_every_core")
