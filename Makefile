@@ -20,6 +20,7 @@ lint: .venv/dev
 generate: .venv/dev
 	$(BIN)/python tools/generate.py
 	$(BIN)/python tools/document_operations.py
+	$(BIN)/python tools/document_config.py
 
 # Tests against other people's programs and models. Installing those needs root, apt, micromamba and npm.
 testbeds: .venv/dev

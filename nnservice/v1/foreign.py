@@ -12,13 +12,18 @@ from google.protobuf.message_factory import GetMessageClass
 
 
 class Protocol:
-    """What protos/foreign/NAME.proto states: its one `service`, and each message class as an attribute."""
+    """What protos/foreign/NAME.proto states: its one `service`, and as attributes each message class and enum."""
 
     def __init__(self, name: str) -> None:
         (proto,) = FileDescriptorSet.FromString(files(__package__).joinpath(f"{name}.binpb").read_bytes()).file
         file = DescriptorPool().AddSerializedFile(proto.SerializeToString())
         (self.service,) = file.services_by_name.values()
         vars(self).update({name: GetMessageClass(message) for name, message in file.message_types_by_name.items()})
+        vars(self).update(file.enum_types_by_name)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"{self.service.file.name} has no message {name!r}")
+
+
+open_inference = Protocol("open_inference")
+"""Shared, because a message of one descriptor pool cannot hold one of another."""

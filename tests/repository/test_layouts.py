@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 
 import pytest
@@ -25,8 +26,14 @@ def test_every_format_in_every_layout(folder):
         "versioned/9/model.onnx": 9,
         "versioned/10/model.onnx": 10,
         "versioned/10/spare.onnx": 0,
-        "versioned/011/model.onnx": 0,
-        "versioned/config.pbtxt": 'platform: "onnxruntime_onnx" instance_group [{ kind: KIND_GPU }]',
+        "versioned/010/model.onnx": 0,
+        "padded/002/model.onnx": 2,
+        "UP.ONNX": 7,
+        "UP_IR.XML": xml,
+        "UP_IR.BIN": weights,
+        ".store/model.onnx": 8,
+        "linked/1/.keep": "",
+        "versioned/config.pbtxt": 'platform: "onnxruntime_onnx" instance_group [{ kind: KIND_CPU }]',
         "versioned_ir/1/model.xml": xml,
         "versioned_ir/1/model.bin": weights,
         "unversioned/any_name.onnx": 5,
@@ -38,6 +45,7 @@ def test_every_format_in_every_layout(folder):
     }
     for name, content in files.items():
         folder.write(name, content)
+    (folder.path / "linked/1/model.onnx").symlink_to("../../.store")
 
     folder.serve()
 
@@ -50,10 +58,26 @@ def test_every_format_in_every_layout(folder):
         "versioned_ir": 3,
         "unversioned": 5,
         "large": 6,
+        "padded": 2,
+        "UP": 7,
+        "UP_IR": 3,
+        "linked": 8,
     }
     assert {name: folder.k(name) for name, *_ in folder.index()} == expected
     assert ("versioned", "10", "READY", "") in folder.index()
     assert folder.ready
+
+
+def test_what_is_passed_over_is_named_once(folder):
+    odd = ["a/v1/model.onnx", "b/latest/model.onnx", "b/01/model.onnx", "b/stray.onnx", "c.onnx.bak", "d.pt"]
+    for name in [*odd, "b/1/model.onnx", "b/1/model.onnx.data", "b/warmup/x", "e.onnx_data", "README.md"]:
+        folder.write(name, 1)
+    daemon = folder.serve()
+    folder.write("late.onnx", 1)
+    eventually(lambda: folder.k("late"))
+
+    named = re.findall(f"passing over '{folder.path}/(.*?)'", daemon.log)
+    assert sorted(named) == sorted(name.removesuffix("/model.onnx") for name in odd)
 
 
 def test_a_model_has_run_before_it_is_ready(folder):
@@ -91,6 +115,10 @@ def test_each_fault_is_named_and_keeps_the_daemon_unready_until_it_is_gone(folde
         "threads = -1": "must be a count",
         "max_batch = true": "must be a count",
         'preference = "fast"': "must be one of fast_single_answer",
+        "pad = {x = 'zero'}": "a table of numbers",
+        "state = true": "a table of output names",
+        "tolerance = 5": "a fraction",
+        'samples = "../x.npz"': "outside its folder",
         'engine = "tensorrt"': "tensorrt",
         "engine": "line 1",
         "a = " + "[" * 5000: "recursion",

@@ -9,9 +9,9 @@ from nnservice.api.framing import split
 from nnservice.errors import InvalidArgument, Unsupported
 from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import Bytes, ElementType, encode
-from nnservice.v1.foreign import Protocol
+from nnservice.v1.foreign import open_inference
 
-pb = Protocol("open_inference")
+pb = open_inference
 
 # Each type's name, and the field of InferTensorContents that holds it.
 _DATATYPES = {

@@ -108,15 +108,15 @@ class OpenInference:
         return pb.RepositoryIndexResponse(models=[row._asdict() | {"version": str(row.version)} for row in rows])
 
     def RepositoryModelLoad(self, request: Any, context: Context) -> Any:
-        read_parameters(request.parameters, {}, "a load request")
+        config = read_parameters(request.parameters, {"config": str}, "a load request").get("config")
         with self._daemon.admit():
-            self._repository.load(_model_name(request))
+            self._repository.load(_model_name(request), config)
         return pb.RepositoryModelLoadResponse()
 
     def RepositoryModelUnload(self, request: Any, context: Context) -> Any:
-        read_parameters(request.parameters, {"unload_dependents": bool}, "an unload request")  # no model has any
+        parameters = read_parameters(request.parameters, {"unload_dependents": bool}, "an unload request")
         with self._daemon.admit():
-            self._repository.unload(_model_name(request))
+            self._repository.unload(_model_name(request), parameters.get("unload_dependents", False))
         return pb.RepositoryModelUnloadResponse()
 
     def SystemSharedMemoryStatus(self, request: Any, context: Context) -> Any:

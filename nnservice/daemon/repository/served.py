@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nnservice.daemon.prepared import Prepared
+from nnservice.daemon.repository.config.tensors import Interface
 
 
 @dataclass(eq=False)
@@ -13,6 +14,8 @@ class Served:
     version: int
     model: Prepared | None
     """None for an ensemble."""
+    interface: Interface
+    """Its tensors as its config declares them, or else as the model does."""
     config: Any = None
     """Its config.pbtxt as a ModelConfig message, completed from the model. None if it has no such file."""
     labels: Mapping[str, Sequence[bytes]] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""Triton's config.pbtxt: reading it, and checking it against the model."""
