@@ -18,6 +18,7 @@ COMMANDS = {
     "verify": "run test cases through a daemon",
     "inspect": "show a model's inputs, outputs and operations",
     "compare": "compare two tensor files",
+    "ndk": "build libneuralnetworks.so, for programs written for Android's NNAPI",
 }
 
 
