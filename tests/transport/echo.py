@@ -104,7 +104,7 @@ class Echo:
         return await self.Sum(call)
 
     def http(self, request):
-        _, name, *argument = request.target.decode().split("/")
+        name, *argument = request.target.decode("latin-1").lstrip("/").split("/")
         if name == "never":
             request.on_cancel = self.counter("cancelled")
         elif name == "later":

@@ -11,11 +11,15 @@ import numpy as np
 from nnservice.daemon.quota import Quota
 from nnservice.edges.transport.link import Bytes
 from nnservice.edges.transport.status import TooLarge
-from nnservice.errors import InvalidArgument
+from nnservice.errors import InvalidArgument, ResourceExhausted
 
 ENCODINGS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
 """zlib's `wbits` for each compression that requests may have."""
 
+MIN_MAPPED = 32 << 10
+"""A request gets a mapping once this much of it has arrived. A process may have only 65,530 mappings."""
+
+_MAX_MAPPED = 8192
 _MAX_SPARE = 256 << 20
 _SPARE_SECONDS = 2.0
 _HUGE_PAGE = 2 << 20
@@ -32,6 +36,7 @@ class Bodies:
     def __init__(self, quota: Quota, limit: int) -> None:
         self.quota, self.limit = quota, limit
         self._loop = asyncio.get_running_loop()
+        self._lent = 0
         self._spare: list[mmap.mmap] = []
         self._sweep: asyncio.TimerHandle | None = None
 
@@ -40,18 +45,11 @@ class Bodies:
             raise TooLarge(f"a request of {length} bytes is over the limit of {self.limit} (--max-inline-size)")
 
     def allocate(self, capacity: int) -> "Body":
-        size = 1 << (max(capacity, mmap.PAGESIZE) - 1).bit_length()
-        for index in reversed(range(len(self._spare))):
-            if len(self._spare[index]) == size:
-                return Body(self, self._spare.pop(index), capacity)
-        try:
-            mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
-        except OSError as error:
-            raise MemoryError(error.strerror) from None
-        if size > _HUGE_PAGE:  # not at its start, or a request's first byte would cost a whole huge page
-            with contextlib.suppress(OSError):  # a kernel without them
-                mapping.madvise(mmap.MADV_HUGEPAGE, _HUGE_PAGE)
-        return Body(self, mapping, capacity)
+        if self._lent >= _MAX_MAPPED:
+            raise ResourceExhausted(f"{_MAX_MAPPED} large requests are in progress already")
+        body = Body(self, self._mapping(1 << (max(capacity, mmap.PAGESIZE) - 1).bit_length()), capacity)
+        self._lent += 1
+        return body
 
     async def inflate(self, data: Bytes, encoding: bytes) -> memoryview:
         """In steps, between which the loop serves others."""
@@ -81,7 +79,21 @@ class Bodies:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._keep, mapping, charged[0])
 
+    def _mapping(self, size: int) -> mmap.mmap:
+        for index in reversed(range(len(self._spare))):
+            if len(self._spare[index]) == size:
+                return self._spare.pop(index)
+        try:
+            mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        except OSError as error:
+            raise MemoryError(error.strerror) from None
+        if size > _HUGE_PAGE:  # not at its start, or a request's first bytes would cost a whole huge page
+            with contextlib.suppress(OSError):  # a kernel without them
+                mapping.madvise(mmap.MADV_HUGEPAGE, _HUGE_PAGE)
+        return mapping
+
     def _keep(self, mapping: mmap.mmap, charged: int) -> None:
+        self._lent -= 1
         self.quota.give_back(charged)
         if len(mapping) + sum(map(len, self._spare)) <= min(_MAX_SPARE, self.quota.limit // 4):
             self._spare.append(mapping)
@@ -105,14 +117,11 @@ class Body:
         weakref.finalize(owner, bodies.release, mapping, self._charged).atexit = False
 
     def append(self, data: Bytes) -> None:
-        start = self.size
-        self.advance(len(data))
-        self._view[start : self.size] = data
-
-    def advance(self, count: int) -> None:
+        start, count = self.size, len(data)
         self._quota.take(count)
-        self._charged[0] = self.size = self.size + count
+        self._charged[0] = self.size = start + count
         self.missing -= count
+        self._view[start : start + count] = data
 
     def view(self) -> memoryview:
         return self._view[: self.size]

@@ -192,17 +192,21 @@ class Call(Exchange):
     def receive(self, data: bytes, end: bool) -> None:
         method, self._request_ended = self._method, end
         try:
-            whole = end and self._reader is None and len(data) >= 5 and _unpack_prefix(data) == (0, len(data) - 5)
-            if whole and not method.in_task:
-                method.serve(self, data[5:])
-                return
+            reader = self._reader
+            if reader is None:
+                if end and not method.in_task and len(data) >= 5 and _unpack_prefix(data) == (0, len(data) - 5):
+                    method.serve(self, data[5:])
+                    return
+                reader = self._open_reader()
             self.connection.body_bytes += len(data)
-            if method.in_task:
-                self._receive_for_task(self._open_reader(), data)
+            if (body := reader.body) and len(data) < body.missing and not (end or reader.unread):
+                body.append(data)
+            elif method.in_task:
+                self._receive_for_task(reader, data)
             else:
-                self._receive_only_message(self._open_reader(), data)
+                self._receive_only_message(reader, data)
         except Exception as error:
-            self.interrupt(error) if method.in_task else self.fail(error)
+            self.interrupt(error)
 
     def incomplete_bytes(self) -> int | None:
         if self._request_ended or (self._method.in_task and not self._waiter):
@@ -223,6 +227,8 @@ class Call(Exchange):
     def _receive_only_message(self, reader: MessageReader, data: bytes) -> None:
         if self._message is None:
             self._message, data = reader.next(data), b""
+            if self._message is not None and not self._request_ended and len(self._message) <= SMALL:
+                reader.charge(len(self._message))
         if self._message is not None and (data or reader.unread):
             raise errors.InvalidArgument("the call has more than one request")
         if self._request_ended:

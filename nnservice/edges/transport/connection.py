@@ -14,7 +14,7 @@ from nnservice.edges.transport.bodies import Bodies
 from nnservice.edges.transport.guard import Guard
 from nnservice.edges.transport.link import Bytes, Link, Peer
 from nnservice.edges.transport.status import TooSlow
-from nnservice.errors import Cancelled, MissedDeadline, NotFound
+from nnservice.errors import Cancelled, MissedDeadline, NotFound, ResourceExhausted
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +26,9 @@ SMALL = 64 << 10
 MAX_HEADERS = 64 << 10
 CHECK_SECONDS = 10.0
 """A peer that makes no progress from one check to the next is refused."""
+MIN_PROGRESS = 1024
 
-_MIN_PROGRESS = 1024
+_FREE_UNSENT = 1 << 20
 
 
 class Front:
@@ -192,7 +193,7 @@ class Connection:
         """Bytes of incomplete messages received since the last check."""
         self._trusted = not (front.guard and front.guard.authenticates(peer))
         self._sent_at_check = -1
-        self._checks = 0
+        self._checks = self._charged = 0
         self._check_timer = front.loop.call_later(CHECK_SECONDS, self._check)
         # gRPC's clients look a name up again only when they lose a connection. They should not all do so at once.
         age = front.max_age * random.uniform(0.9, 1.1)
@@ -221,17 +222,32 @@ class Connection:
 
     def connection_lost(self) -> None:
         self.front.connections.discard(self)
+        self.front.bodies.quota.give_back(self._charged)
+        self._charged = 0
         self._check_timer.cancel()
         if self._age_timer:
             self._age_timer.cancel()
+
+    def charge_unsent(self, queued: int) -> None:
+        """Copies of replies that the peer is slow to take count as the daemon's memory."""
+        due = queued + len(self.link.backlog) - _FREE_UNSENT
+        if (due > 0 or self._charged) and not self.peer.closed:
+            self.front.bodies.quota.give_back(self._charged)
+            self._charged = 0
+            try:
+                if due > 0:
+                    self.front.bodies.quota.take(due)
+                    self._charged = due
+            except ResourceExhausted:
+                self.link.abort()
 
     def refuse_trickles(self, exchanges: Sequence[Exchange]) -> None:
         """Progress is counted over the connection, since a client may send its requests one after another.
 
         The more memory they hold, the faster the rest must come: 100 KB/s for each gigabyte.
         """
-        waiting = {each: size for each in exchanges if (size := each.incomplete_bytes()) is not None}
-        stalled = self.body_bytes < _MIN_PROGRESS + sum(waiting.values()) // 1000
+        waiting = {each: size for each in exchanges if not each.done and (size := each.incomplete_bytes()) is not None}
+        stalled = self.body_bytes < MIN_PROGRESS + sum(waiting.values()) // 1000
         self.body_bytes = 0
         for exchange in waiting:
             if exchange.overdue and stalled:
@@ -242,13 +258,13 @@ class Connection:
         self._check_timer = self.front.loop.call_later(CHECK_SECONDS, self._check)
         self._checks += 1
         link = self.link
-        unread = link.backlog and self._sent_at_check >= 0 and link.bytes_sent - self._sent_at_check < _MIN_PROGRESS
+        unread = link.backlog and self._sent_at_check >= 0 and link.bytes_sent - self._sent_at_check < MIN_PROGRESS
         self._sent_at_check = link.bytes_sent if link.backlog else -1
         if unread or (not self._trusted and self._checks > 2):
             link.abort()
         elif not self._trusted and self._checks > 1:  # strangers must not use up the descriptors
             self.drain()
-        else:
+        elif not link.closing:
             self.check()
 
 

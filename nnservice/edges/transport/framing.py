@@ -3,7 +3,7 @@
 import re
 import struct
 
-from nnservice.edges.transport.bodies import Bodies, Body
+from nnservice.edges.transport.bodies import MIN_MAPPED, Bodies, Body
 from nnservice.edges.transport.connection import SMALL
 from nnservice.edges.transport.link import Bytes
 from nnservice.edges.transport.status import BrokenFraming
@@ -32,14 +32,21 @@ class MessageReader:
         """Of the latest message."""
         self.unread = bytearray()
         self._bodies = bodies
-        self._body: Body | None = None
+        self._charged = 0
+        self.body: Body | None = None
+        """The large message that is arriving."""
 
     def held(self) -> int | None:
         """The bytes that have arrived and not been returned, or None if no message has begun."""
-        return len(self.unread) + (self._body.size if self._body else 0) if self.unread or self._body else None
+        return len(self.unread) + (self.body.size if self.body else 0) if self.unread or self.body else None
+
+    def charge(self, size: int) -> None:
+        """Until `close`."""
+        self._bodies.quota.take(size)
+        self._charged += size
 
     def keep(self, data: Bytes) -> None:
-        self._bodies.quota.take(len(data))
+        self.charge(len(data))
         self.unread += data
 
     def next(self, data: bytes = b"") -> Bytes | None:
@@ -54,15 +61,16 @@ class MessageReader:
             message, used = self._parse(view)
         del self.unread[:used]
         self._bodies.quota.give_back(used)
+        self._charged -= used
         return message
 
     def close(self) -> None:
-        self._bodies.quota.give_back(len(self.unread))
-        self.unread, self._body = bytearray(), None
+        self._bodies.quota.give_back(self._charged)
+        self.unread, self.body, self._charged = bytearray(), None, 0
 
     def _parse(self, data: memoryview) -> tuple[Bytes | None, int]:
         start = 0
-        if self._body is None:
+        if self.body is None:
             if len(data) < PREFIX.size:
                 return None, 0
             flag, length = PREFIX.unpack_from(data)
@@ -73,10 +81,12 @@ class MessageReader:
             if length <= SMALL:
                 end = start + length
                 return (bytes(data[start:end]), end) if end <= len(data) else (None, 0)
-            self._body = self._bodies.allocate(length)
-        end = min(len(data), start + self._body.missing)
-        self._body.append(data[start:end])
-        if self._body.missing:
+            if len(data) < MIN_MAPPED:
+                return None, 0
+            self.body = self._bodies.allocate(length)
+        end = min(len(data), start + self.body.missing)
+        self.body.append(data[start:end])
+        if self.body.missing:
             return None, end
-        message, self._body = self._body.view(), None
+        message, self.body = self.body.view(), None
         return message, end

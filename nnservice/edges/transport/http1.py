@@ -148,6 +148,7 @@ class Http1Connection(Connection):
         if self._paused != (len(requests) > _MAX_PIPELINED) and not link.closing:
             self._paused = not self._paused
             link.pause_reading(self._paused)
+        self.charge_unsent(0)
 
     def drain(self) -> None:
         """A request may be on its way, so an idle connection gets a moment in which to be told with a reply."""

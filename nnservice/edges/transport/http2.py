@@ -1,7 +1,7 @@
 """An HTTP/2 connection: streams, flow control, keepalive and graceful shutdown. Only this module knows ngh2."""
 
 import contextlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
@@ -11,6 +11,7 @@ from ngh2 import DataReceived, NGH2Error, RequestReceived, StreamClosed
 
 from nnservice.edges.transport.connection import (
     MAX_HEADERS,
+    MIN_PROGRESS,
     SMALL,
     Callback,
     Connection,
@@ -35,7 +36,7 @@ _CONNECTION_WINDOW = 1 << 30
 _FRAME_SIZE = 64 << 10  # ngh2 copies a frame twice more if it spans two reads
 _MAX_OPENERS = 8
 _SLICES_PER_TURN = 4
-_PING_AFTER, _GIVE_UP_AFTER = 3, 5  # silent checks
+_PING_AFTER, _PONG_WITHIN = 3, 2  # in checks
 _GOAWAY_PING = b"draining"
 _GOAWAY_SECONDS = 2.0
 
@@ -58,13 +59,16 @@ class Http2Connection(Connection):
         super().__init__(front, link.peer)
         self.link, self._interpret = link, interpret
         self.streams: dict[int, Exchange] = {}
-        """Those whose handler has not ended them."""
+        """Until they close, which may be well after their handlers have ended them."""
         self.guard_version = -1
         self._openers: dict[Headers, Opener] = {}
         self._senders: dict[int, _Sender] = {}
         self._unwanted: set[int] = set()
         self._silent_checks = 0
-        self._queued_at_check = -1
+        self._blocked: set[int] = set()
+        """The streams that had no window for their replies at the last check."""
+        self._granted = Counter[int]()
+        """The window that they, and the connection as stream 0, have been given since."""
         self._draining = self._said_goodbye = False
         self._h2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIG)
         self._h2.initiate_connection(
@@ -96,7 +100,6 @@ class Http2Connection(Connection):
     def reply(self, stream: int, headers: Headers, body: bytes, trailers: Headers) -> None:
         """Answer a stream whose request has ended with one small body: the commonest case, in one step."""
         h2 = self._h2
-        del self.streams[stream]
         try:
             h2.send_response(stream, headers)
             h2.send_data(stream, body)
@@ -133,7 +136,6 @@ class Http2Connection(Connection):
             if not request_ended:
                 self._unwanted.add(stream)
 
-        self.streams.pop(stream, None)
         if sender := self._senders.get(stream):
             sender.end = end_now
         else:
@@ -142,8 +144,7 @@ class Http2Connection(Connection):
     def abandon_reply(self, stream: int) -> None:
         """Reset the stream if it is in the middle of a large reply, which no status can follow."""
         if stream in self._senders:
-            self._queue(self._h2.reset_stream, stream)
-            self._forget(stream)
+            self._reset(stream)
 
     def pause_stream(self, stream: int, paused: bool) -> None:
         """A paused stream gets no more window, so at most _STREAM_WINDOW more bytes arrive."""
@@ -162,6 +163,7 @@ class Http2Connection(Connection):
             self._handle(events)
         if more:
             self._wake()
+        self.charge_unsent(self._h2.queued_body_size())
 
     def drain(self) -> None:
         """The first GOAWAY only warns. The second follows a round trip later, so no request in flight is lost."""
@@ -174,43 +176,46 @@ class Http2Connection(Connection):
 
     def check(self) -> None:
         self.refuse_trickles(list(self.streams.values()))
-        for stream, sender in list(self._senders.items()):
-            first = sender.outflows[0]
-            if first.left == first.left_at_check and self._window(stream) <= 0:
-                self.abandon_reply(stream)
-            first.left_at_check = first.left
-        queued = self._h2.queued_body_size()  # small replies for which the peer gives no window
+        blocked = {stream for stream in self.streams if self._window(stream) <= 0 and self._has_output(stream)}
+        for stream in blocked & self._blocked:
+            if self._granted[stream if self._h2.remote_window_size > 0 else 0] < MIN_PROGRESS:
+                self._reset(stream)
+        self._blocked, self._granted = blocked, Counter()
         self._silent_checks = self._silent_checks + 1 if self.streams else 0
-        if self._silent_checks > _GIVE_UP_AFTER or 0 < queued == self._queued_at_check:
+        if self._silent_checks > _PING_AFTER + _PONG_WITHIN:
             self.link.abort()
         elif self._silent_checks == _PING_AFTER + 1:  # a host that vanishes must not keep its lease
             self._queue(self._h2.ping)
-        self._queued_at_check = queued
 
     def connection_lost(self) -> None:
         super().connection_lost()
         self._openers.clear()
-        for stream in [*self.streams, *self._senders]:
+        for stream in list(self.streams):
             self._forget(stream)
+        self.streams.clear()
 
     def _handle(self, events: list[Any]) -> None:
         streams = self.streams
         for event in events:
             kind = type(event)
             if kind is StreamClosed:
-                if event.stream_id in streams or self._senders:
+                if (exchange := streams.get(event.stream_id)) and (not exchange.done or self._senders):
                     self._forget(event.stream_id)
+                streams.pop(event.stream_id, None)
             elif kind is DataReceived:
-                if exchange := streams.get(event.stream_id):
+                if (exchange := streams.get(event.stream_id)) and not exchange.done:
                     exchange.receive(event.data, event.end_stream)
             elif kind is RequestReceived:
                 opener = self._openers.get(event.headers) or self._new_opener(event.headers)
                 opener(event.stream_id)
-                if event.end_stream and (exchange := streams.get(event.stream_id)):
+                if event.end_stream and (exchange := streams.get(event.stream_id)) and not exchange.done:
                     exchange.receive(b"", True)
             elif kind is ngh2.TrailersReceived:
-                if exchange := streams.get(event.stream_id):
+                if (exchange := streams.get(event.stream_id)) and not exchange.done:
                     exchange.receive(b"", True)
+            elif kind is ngh2.WindowUpdated:
+                if self._blocked and (not event.stream_id or event.stream_id in self._blocked):
+                    self._granted[event.stream_id] += event.increment
             elif kind is ngh2.PingAcknowledged:
                 if self._draining and event.opaque_data == _GOAWAY_PING:
                     self._say_goodbye()
@@ -226,6 +231,13 @@ class Http2Connection(Connection):
         if reusable:
             self._openers[headers] = opener
         return opener
+
+    def _has_output(self, stream: int) -> bool:
+        return stream in self._senders or self._h2.queued_body_size(stream) > 0
+
+    def _reset(self, stream: int) -> None:
+        self._queue(self._h2.reset_stream, stream)
+        self._forget(stream)
 
     def _forget(self, stream: int) -> None:
         sender = self._senders.pop(stream, None)

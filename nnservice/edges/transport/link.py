@@ -210,7 +210,7 @@ class TlsLink(Link):
                 self._tls.do_handshake()
                 self._established, self.peer.certificate = True, self._tls.getpeercert()
             while self._incoming.pending and not ended:
-                count: int = self._tls.read(0, self._plain[size:])  # type: ignore[assignment, arg-type]
+                count: int = self._tls.read(0, self._plain[size:])  # type: ignore[assignment]
                 size, ended = size + count, not count
         except ssl.SSLWantReadError:
             pass

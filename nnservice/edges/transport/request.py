@@ -8,7 +8,7 @@ import orjson
 from nnservice import errors
 from nnservice.channel.wire import pack_error
 from nnservice.daemon.caller import Caller, Rights
-from nnservice.edges.transport.bodies import ENCODINGS, Body
+from nnservice.edges.transport.bodies import ENCODINGS, MIN_MAPPED, Body
 from nnservice.edges.transport.connection import Callback, Connection, Exchange, Headers, run_callback
 from nnservice.edges.transport.http2 import Http2Connection
 from nnservice.edges.transport.link import Bytes
@@ -27,7 +27,7 @@ def admit(connection: Connection, headers: dict[bytes, bytes]) -> Caller:
     caller = connection.identify(headers)
     if (encoding := headers.get(b"content-encoding", b"identity").lower()) != b"identity" and encoding not in ENCODINGS:
         raise errors.InvalidArgument(f"the Content-Encoding {encoding.decode('latin-1')!r} is neither gzip nor deflate")
-    connection.front.bodies.check(int(headers.get(b"content-length", 0)))
+    connection.front.bodies.check(_declared_length(headers) or 0)
     return caller
 
 
@@ -39,6 +39,12 @@ def error_reply(error: BaseException, counts: MethodCounts | None = None) -> tup
     return status, headers, orjson.dumps({"error": pack_error(error).message})
 
 
+def _declared_length(headers: dict[bytes, bytes]) -> int | None:
+    """The parsers have checked that it is a number of at most 64 bits."""
+    digits = headers.get(b"content-length", b"").lstrip(b"0")
+    return int(digits) if digits else None
+
+
 class HttpRequest(Exchange):
     """The handler is called with it once the whole body has arrived, and ends it now or later."""
 
@@ -46,6 +52,8 @@ class HttpRequest(Exchange):
     counts: MethodCounts | None = None
     """The handler sets this to have the request counted."""
     request_ended = False
+    _start = b""
+    """Of a body that is arriving, until it is large enough for `_parts`."""
     _parts: Body | None = None
 
     def __init__(
@@ -65,6 +73,8 @@ class HttpRequest(Exchange):
                 run_callback(sent)
             return
         self.done, self.on_cancel, self._parts, self.body = True, None, None, b""
+        if self._start:
+            self._take_start()
         if self.counts:
             self.counts.succeeded(monotonic() - self.started)
         self._send(status, headers, pieces, sent)
@@ -77,15 +87,12 @@ class HttpRequest(Exchange):
 
     def receive(self, data: Bytes, end: bool) -> None:
         try:
-            if end and self._parts is None:
-                self.body = data
-            else:
+            if not end or self._start or self._parts:
                 self._append(data)
-            if not end:
-                return
-            self.request_ended = True
-            if self._parts:
-                self.body, self._parts = self._parts.view(), None
+                if not end:
+                    return
+                data, self._parts = self._parts.view() if self._parts else self._take_start(), None
+            self.body, self.request_ended = data, True
             if b"content-encoding" in self.headers and self.body:
                 self.spawn(self._serve_inflated())
             else:
@@ -94,15 +101,26 @@ class HttpRequest(Exchange):
             self.fail(error)
 
     def incomplete_bytes(self) -> int | None:
-        return None if self.request_ended or self.done else self._parts.size if self._parts else 0
+        return None if self.request_ended else self._parts.size if self._parts else len(self._start)
 
     def _append(self, data: Bytes) -> None:
         bodies = self.connection.front.bodies
-        if self._parts is None:
-            self._parts = bodies.allocate(int(self.headers.get(b"content-length", bodies.limit)))
-        bodies.check(self._parts.size + len(data))
-        self._parts.append(data)
         self.connection.body_bytes += len(data)
+        if self._parts is None:
+            if len(self._start) + len(data) < MIN_MAPPED:
+                bodies.quota.take(len(data))
+                self._start += data
+                return
+            self._parts = bodies.allocate(_declared_length(self.headers) or bodies.limit)
+            self._parts.append(self._take_start())
+        if len(data) > self._parts.missing:
+            bodies.check(self._parts.size + len(data))
+        self._parts.append(data)
+
+    def _take_start(self) -> bytes:
+        start, self._start = self._start, b""
+        self.connection.front.bodies.quota.give_back(len(start))
+        return start
 
     async def _serve_inflated(self) -> None:
         front = self.connection.front
