@@ -12,21 +12,20 @@ from nnservice import engines
 from nnservice.channel import packets, worker_stats
 from nnservice.channel.wire import pack_error
 from nnservice.engines import Session
-from nnservice.errors import InvalidArgument
 from nnservice.memory.sealed import Files, SealedFile
 from nnservice.v1 import service_pb2
 from nnservice.v1 import worker_pb2 as pb
-from nnservice.worker.monitor import Monitor
-from nnservice.worker.program import Program
-from nnservice.worker.widths import widest
+from nnservice.worker.batching import create_batcher
+from nnservice.worker.control import Controller
+from nnservice.worker.tuner import max_threads
 
 _STACK = 4 << 20
 
 
-def live(control_fd: int, page_fd: int, budget_fd: int) -> None:
+def live(control_fd: int, stats_fd: int, *unused: int) -> None:
     control = packets.adopt(control_fd)
-    words, budget = worker_stats.map_words(page_fd), worker_stats.map_words(budget_fd)
-    packets.close_all([page_fd, budget_fd])
+    words = worker_stats.map_words(stats_fd)
+    packets.close_all([stats_fd, *unused])
     files, load = _receive_model(control)
     _confine(load.max_memory_bytes)
     try:
@@ -36,14 +35,14 @@ def live(control_fd: int, page_fd: int, budget_fd: int) -> None:
             return
         opener = engines.open_compiled if load.purpose == pb.Load.PURPOSE_COMPILED else engines.open_model
         session = opener(files, _options(load))
-        info = _describe(session, load.options)
+        batcher, warnings = create_batcher(session, load.options, files)
+        controller = Controller(control, session, batcher, load, words)
     except Exception as error:
         packets.send(control, pb.Report(failed=pack_error(error)))
         return
-    monitor = Monitor(control, Program(session, load, words, budget))
     gc.freeze()
-    _report_loaded(control, info.SerializeToString())
-    monitor.run()
+    _report_loaded(control, _describe(session, warnings).SerializeToString())
+    controller.run()
 
 
 def _receive_model(control: socket.socket) -> tuple[Files, pb.Load]:
@@ -68,20 +67,25 @@ def _confine(memory: int) -> None:
 def _options(load: pb.Load) -> engines.Options:
     asked = load.options
     return engines.Options(
-        asked.engine, asked.device, asked.precision, asked.threads or 1, load.max_tensor_bytes, widest(load)
+        engine=asked.engine,
+        device=asked.device,
+        precision=asked.precision,
+        threads=asked.threads or 1,
+        max_tensor_bytes=load.max_tensor_bytes,
+        width=max_threads(load),
+        signature=asked.signature,
+        tolerance=asked.tolerance,
     )
 
 
-def _describe(session: Session, options: service_pb2.ModelOptions) -> service_pb2.ModelInfo:
-    if options.max_batch > 1:
-        for spec in session.inputs:
-            if spec.shape is not None and not (spec.shape and isinstance(spec.shape[0], str)):
-                raise InvalidArgument(f"max_batch needs a free first axis, but input {spec.name!r} is {spec}")
+def _describe(session: Session, warnings: list[str]) -> service_pb2.ModelInfo:
     return service_pb2.ModelInfo(
         inputs=[spec.pack() for spec in session.inputs],
         outputs=[spec.pack() for spec in session.outputs],
         engine=session.engine,
         engine_reason=session.reason,
+        warnings=[*session.warnings, *warnings],
+        metadata=session.metadata,
     )
 
 

@@ -1,9 +1,8 @@
 """The pools that this worker has mapped. It asks the daemon for each when a request first names it."""
 
-import socket
 import threading
-from concurrent.futures import Future
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from nnservice.channel import packets
 from nnservice.channel.wire import unpack_order
@@ -13,42 +12,63 @@ from nnservice.v1 import worker_pb2 as pb
 
 
 @dataclass(eq=False)
-class Attached:
+class Pool:
     mapping: Mapping
     buffer: pb.Attachment.Buffer | None
     released: bool = False
+    cached: set[tuple[int, bytes]] = field(default_factory=set)
+    """The keys of the cached bindings that use it."""
+
+
+class NotMapped(Exception):
+    def __init__(self, pool: int) -> None:
+        self.pool = pool
 
 
 class Pools:
-    def __init__(self, control: socket.socket) -> None:
-        self._control = control
+    def __init__(self, report: Callable[[pb.Report], None]) -> None:
+        self._report = report
         self._lock = threading.Lock()
-        self._pools: dict[tuple[int, int], Future[Attached]] = {}
+        self._mapped: dict[tuple[int, int], Pool] = {}
+        self._awaited: dict[tuple[int, int], list[Callable[[Error | None], None]]] = {}
 
-    def find(self, lease: int, pool: int) -> Attached:
+    def find(self, lease: int, pool: int) -> Pool:
+        try:
+            return self._mapped[lease, pool]
+        except KeyError:
+            raise NotMapped(pool) from None
+
+    def fetch(self, lease: int, pool: int, then: Callable[[Error | None], None]) -> None:
+        """Ask the daemon for a pool, and call `then` once it is mapped, or with the reason why it is not."""
         with self._lock:
-            asked = (lease, pool) in self._pools
-            answer = self._pools.setdefault((lease, pool), Future())
-        if not asked:
-            packets.send(self._control, pb.Report(need_pool=pb.PoolKey(lease=lease, pool=pool)))
-        return answer.result()
+            waiters = None if (lease, pool) in self._mapped else self._awaited.setdefault((lease, pool), [])
+            first = waiters == []
+            if waiters is not None:
+                waiters.append(then)
+        if waiters is None:
+            then(None)
+        elif first:
+            self._report(pb.Report(need_pool=pb.PoolKey(lease=lease, pool=pool)))
 
     def attach(self, attachment: pb.Attachment, fds: list[int]) -> None:
-        key, pool = (attachment.key.lease, attachment.key.pool), attachment.pool
+        key, pool, failure = (attachment.key.lease, attachment.key.pool), attachment.pool, None
         try:
             if not fds:
                 raise NotFound(f"this lease has no pool or buffer {attachment.key.pool}")
             order = unpack_order(pool.byte_order)
             mapping = Mapping(fds[0], pool.size, pool.offset, writable=not pool.read_only, order=order)
-            self._pools[key].set_result(Attached(mapping, attachment.buffer if attachment.HasField("buffer") else None))
+            self._mapped.setdefault(key, Pool(mapping, attachment.buffer if attachment.HasField("buffer") else None))
         except Error as error:
-            self._pools.pop(key).set_exception(error)
+            failure = error
         finally:
             packets.close_all(fds)
+        with self._lock:
+            waiters = self._awaited.pop(key, [])
+        for then in waiters:
+            then(failure)
 
-    def detach(self, key: pb.PoolKey) -> None:
-        """It is unmapped when the last execution that uses it lets go."""
-        answer = self._pools.get((key.lease, key.pool))
-        if answer and answer.done():
-            del self._pools[key.lease, key.pool]
-            answer.result().released = True
+    def detach(self, key: pb.PoolKey) -> Pool | None:
+        """The pool is unmapped when the last execution that uses it has ended."""
+        if pool := self._mapped.pop((key.lease, key.pool), None):
+            pool.released = True
+        return pool

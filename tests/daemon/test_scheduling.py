@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from nnservice import Client, errors
 from nnservice.v1 import execution_pb2 as ex
 from nnservice.v1 import service_pb2 as pb
-from nnservice.worker.widths import Race
+from nnservice.worker.tuner import Comparison
 from tests import graphs
 from tests.daemons import eventually
 from tests.graphs import FOREVER, f32
@@ -197,13 +197,13 @@ def test_batched_answers_reach_the_right_callers(client):
 
 
 def test_the_thread_count_follows_whichever_is_faster():
-    race = Race()
+    comparison = Comparison()
 
     def share_of_wide(narrow, wide):
         choices = []
         for _ in range(2000):
-            choices.append(race.wide)
-            race.record(1000 * (wide if race.wide else narrow))
+            choices.append(comparison.parallel)
+            comparison.record(1000 * (wide if comparison.parallel else narrow))
         return sum(choices[1000:]) / 1000
 
     assert share_of_wide(1000, 600) > 0.95
@@ -213,17 +213,17 @@ def test_the_thread_count_follows_whichever_is_faster():
 
 
 def test_threads_that_are_slow_to_settle_still_win():
-    race, wide_runs, in_a_row = Race(), 0, 0
+    comparison, wide_runs, in_a_row = Comparison(), 0, 0
     for _ in range(5000):
-        in_a_row = in_a_row + 1 if race.wide else 0
-        wide_runs += race.wide
-        race.record(280_000 if not race.wide else 470_000 if in_a_row <= 8 else 160_000)
+        in_a_row = in_a_row + 1 if comparison.parallel else 0
+        wide_runs += comparison.parallel
+        comparison.record(280_000 if not comparison.parallel else 470_000 if in_a_row <= 8 else 160_000)
     assert wide_runs > 4500
 
 
 def test_lucky_wide_runs_beside_a_neighbour_do_not_keep_the_question_open():
-    race, rng, choices = Race(), random.Random(0), []
+    comparison, rng, choices = Comparison(), random.Random(0), []
     for _ in range(400):
-        choices.append(race.wide)
-        race.record(1_000_000 * (rng.choice([7, 10, 14, 14]) if race.wide else 10))
+        choices.append(comparison.parallel)
+        comparison.record(1_000_000 * (rng.choice([7, 10, 14, 14]) if comparison.parallel else 10))
     assert sum(choices[100:]) < 30

@@ -12,81 +12,91 @@ from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import Array, ElementType, Shape, decode, encode, view
 from nnservice.v1 import execution_pb2 as pb
 from nnservice.worker.conversion import converter
-from nnservice.worker.pools import Attached
+from nnservice.worker.pools import Pool
 
 _MAX_RANK = 32
 
 
-class Port:
+class BoundArgument:
     role: str
 
-    def __init__(self, spec: TensorSpec, argument: pb.Argument, pool: Attached) -> None:
+    def __init__(self, spec: TensorSpec, argument: pb.Argument, pool: Pool) -> None:
         self.spec, self.pool, self.mapping = spec, pool, pool.mapping
-        self.where = f"{self.role} {spec.name!r}"
-        self.type = unpack_type(argument.type, spec.type)
-        self.offset, self.length = argument.location.offset, argument.location.length
+        self.type = spec.type if argument.type in (0, spec.type) else unpack_type(argument.type, spec.type)
+        location = argument.location
+        self.offset, self.length = location.offset, location.length
         size = len(self.mapping.memory)
         if buffer := pool.buffer:
             if spec.name not in getattr(buffer, f"{self.role}s"):
-                raise InvalidArgument(f"{self.where} is not among the roles for which its buffer was allocated")
+                raise InvalidArgument(f"{self} is not among the roles for which its buffer was allocated")
             if self.offset or self.length or self.type.value != buffer.type:
-                raise InvalidArgument(f"{self.where} is a buffer, which is used whole and in its own type")
+                raise InvalidArgument(f"{self} is a buffer, which is used whole and in its own type")
             self.offset, self.length = BUFFER_HEADER, size - BUFFER_HEADER
-        if self.offset + self.length > size:
-            raise InvalidArgument(
-                f"{self.where} ends at byte {self.offset + self.length} of pool {argument.location.pool}, "
-                f"which has {size} bytes"
-            )
-        self.memory = self.mapping.memory[self.offset : self.offset + self.length]
+        end = self.offset + self.length
+        if end > size:
+            raise InvalidArgument(f"{self} ends at byte {end} of pool {location.pool}, which has {size} bytes")
+        self.memory = self.mapping.memory[self.offset : end]
         self.direct = (
             self.type is spec.type is not ElementType.STRING
             and (self.mapping.offset + self.offset) % self.type.dtype.alignment == 0
             and (self.mapping.native or self.type.dtype.itemsize == 1)
         )
         """Whether an engine can use the pool's bytes as they lie."""
+        self._convert = (
+            self._converter(argument) if self.type is not spec.type or argument.HasField("conversion") else None
+        )
 
-    def converter(self, argument: pb.Argument, source: ElementType, target: ElementType) -> Callable[..., None] | None:
+    def __str__(self) -> str:
+        return f"{self.role} {self.spec.name!r}"
+
+    def _converter(self, argument: pb.Argument) -> Callable[..., None] | None:
+        source, target = (self.type, self.spec.type) if self.role == "input" else (self.spec.type, self.type)
         rounding = Rounding.unpack(argument.conversion)
         if source is target and rounding == Rounding():
             return None
         try:
             return converter(source, target, *rounding)
         except InvalidArgument as error:
-            raise InvalidArgument(f"{self.where} is {self.type}, and the model's is {self.spec}: {error}") from None
+            raise InvalidArgument(f"{self} is {self.type}, and the model's is {self.spec}: {error}") from None
 
 
-class InputPort(Port):
+class BoundInput(BoundArgument):
     role = "input"
+    array: Array
 
-    def __init__(self, spec: TensorSpec, argument: pb.Argument, pool: Attached, max_bytes: int) -> None:
+    def __init__(self, spec: TensorSpec, argument: pb.Argument, pool: Pool, max_bytes: int) -> None:
         super().__init__(spec, argument, pool)
-        self._convert = self.converter(argument, self.type, spec.type)
-        shape = spec.check_shape(tuple(pool.buffer.shape if pool.buffer else argument.shape))
-        if len(shape) > _MAX_RANK or spec.type.nbytes([max(1, extent) for extent in shape]) > max_bytes:
+        self.shape = shape = spec.check_shape(tuple((pool.buffer or argument).shape[:]))
+        count = math.prod(shape)
+        # An empty tensor is limited as if its empty axes had one element, since engines multiply the others.
+        extent = count or math.prod(filter(None, shape))
+        if len(shape) > _MAX_RANK or extent * spec.type.dtype.itemsize > max_bytes:
             raise ResourceExhausted(
-                f"{self.where} has shape {list(shape)}; the limits are rank {_MAX_RANK} and {max_bytes} bytes"
+                f"{self} has shape {list(shape)}; the limits are rank {_MAX_RANK} and {max_bytes} bytes"
             )
         strings = self.type is ElementType.STRING
-        needed = 4 * math.prod(shape) if strings else self.type.nbytes(shape)
+        needed = count * (4 if strings else self.type.dtype.itemsize)
         if self.length < needed or (self.length > needed and not strings):
-            raise InvalidArgument(f"{self.where} has {self.length} bytes, but {self.type}{list(shape)} takes {needed}")
-        # Engines take a bool's byte for 0 or 1.
+            raise InvalidArgument(f"{self} has {self.length} bytes, but {self.type}{list(shape)} takes {needed}")
+        # Engines expect a bool's byte to be 0 or 1, and a client may send any.
         self.direct = self.direct and self.type is not ElementType.BOOL
-        self.array = view(self.memory, self.type, shape) if self.direct else np.zeros(shape, spec.type.dtype)
 
-    @property
-    def needs_loading(self) -> bool:
-        return not self.direct or self.pool.buffer is not None
+    def allocate(self) -> Array:
+        """The array that the engine reads: the pool's own bytes, or a private copy that `load` fills."""
+        self.array = (
+            view(self.memory, self.type, self.shape) if self.direct else np.zeros(self.shape, self.spec.type.dtype)
+        )
+        return self.array
 
     def load(self) -> None:
         if self.pool.buffer and not self.mapping.memory[0]:
-            raise InvalidArgument(f"{self.where} is a buffer that has not been written, or whose last write failed")
+            raise InvalidArgument(f"{self} is a buffer that has not been written, or whose last write failed")
         if self.direct:
             return
         try:
-            values = decode(self.memory, self.type, self.array.shape, self.mapping.order)
+            values = decode(self.memory, self.type, self.shape, self.mapping.order)
         except InvalidArgument as error:
-            raise InvalidArgument(f"{self.where} {error}") from None
+            raise InvalidArgument(f"{self} {error}") from None
         if self._convert:
             self._convert(values, self.array)
         elif self.type is ElementType.BOOL:
@@ -95,35 +105,33 @@ class InputPort(Port):
             self.array[...] = values
 
 
-class OutputPort(Port):
+class BoundOutput(BoundArgument):
     role = "output"
-
-    def __init__(self, spec: TensorSpec, argument: pb.Argument, pool: Attached) -> None:
-        super().__init__(spec, argument, pool)
-        self._convert = self.converter(argument, spec.type, self.type)
-        self.placed: Array | None = None
-
-    @property
-    def needs_committing(self) -> bool:
-        return self.mapping.fragile or self.pool.buffer is not None
+    placed: Array | None = None
+    """The view of the pool that the engine was last given to write."""
 
     def slot(self, shape: Shape) -> Array | None:
         if not self.direct or self.type.nbytes(shape) > self.length:
             return None
-        if self.placed is None or self.placed.shape != tuple(shape):
-            self.placed = view(self.memory, self.type, shape)
-        return self.placed
+        placed = self.placed
+        if placed is None or placed.shape != tuple(shape):
+            placed = self.placed = view(self.memory, self.type, shape)
+        return placed
 
     def invalidate(self) -> None:
+        """Mark a buffer as unwritten until `commit`."""
         self.mapping.memory[0] = 0
 
     def store(self, result: Array) -> int:
         """Put a result in the pool if it fits, and return how many bytes it takes."""
         if self.pool.buffer and result.shape != tuple(self.pool.buffer.shape):
             expected = list(self.pool.buffer.shape)
-            raise InvalidArgument(f"{self.where} has shape {list(result.shape)}, but its buffer has {expected}")
+            raise InvalidArgument(f"{self} has shape {list(result.shape)}, but its buffer has {expected}")
         if result is self.placed:
             return result.nbytes
+        if not self._convert and (place := self.slot(result.shape)) is not None:
+            place[...] = result
+            return place.nbytes
         if self.type is not ElementType.STRING and (needed := self.type.nbytes(result.shape)) > self.length:
             return needed
         if self._convert:

@@ -1,0 +1,158 @@
+"""The queue: which job runs next, and which must stop. It starts no thread and reads no socket."""
+
+import bisect
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from time import monotonic_ns
+from typing import Protocol
+
+from nnservice.channel import worker_stats
+from nnservice.channel.worker_stats import QUEUED, RUNNING
+from nnservice.errors import Error, ResourceExhausted
+from nnservice.worker.batching import Batcher
+from nnservice.worker.job import Job
+
+SHORT_RUN = 100_000
+"""Runs under this many nanoseconds stay on one thread: a second would mostly wait for the interpreter's lock."""
+
+_NS_PER_NICE = 20_000_000  # a low priority queues as if it had come later, so it is delayed but never starved
+_rank = operator.attrgetter("rank")
+
+
+class Threads(Protocol):
+    """The threads of one nice level."""
+
+    queue: list[Job]
+
+    def wake(self, when: int = 0) -> None:
+        """Have one of them call `take`, now or at a time of `monotonic_ns`."""
+
+    def call_soon(self, call: Callable[[], None]) -> None: ...
+
+
+class Scheduler:
+    """A slot is the right to one engine run. Whoever adds a job or frees a slot calls `take` or `wake` afterwards."""
+
+    def __init__(
+        self, slots: int, max_queue: int, batcher: Batcher | None, words: memoryview, start: Callable[[int], Threads]
+    ) -> None:
+        self.slots = self.free = slots
+        self.queued = 0
+        self.lock = threading.Lock()
+        self.levels: dict[int, Threads] = {}
+        self._max_queue, self._batcher, self._words, self._start = max_queue, batcher, words, start
+
+    def level(self, nice: int) -> Threads:
+        """Call it with the lock held."""
+        if nice not in self.levels:
+            self.levels[nice] = self._start(nice)
+        return self.levels[nice]
+
+    def add(self, job: Job) -> None:
+        job.rank = rank = 0 if job.alone else job.ready + job.nice * _NS_PER_NICE
+        with self.lock:
+            if job.interruption:
+                raise job.interruption
+            if self.queued >= self._max_queue + self.free and not job.unbatched:
+                raise ResourceExhausted(f"{self._max_queue} executions already wait for this model (--max-queue)")
+            queue = (self.levels.get(job.nice) or self.level(job.nice)).queue
+            if queue and queue[-1].rank > rank:
+                bisect.insort(queue, job, key=_rank)
+            else:
+                queue.append(job)
+            self.queued = self._words[QUEUED] = self.queued + 1
+
+    def take(self, level: Threads, thread: int, is_reader: bool) -> Sequence[Job]:
+        """What this thread should run now, if anything. It then holds a slot until `release`."""
+        with self.lock:
+            queue = level.queue
+            if not self.queued or not self.free:
+                return ()
+            if len(queue) != self.queued and (urgent := self._most_urgent()) is not level:
+                if self.free == self.slots or not urgent.queue[0].alone:
+                    urgent.wake()
+                if not queue or self.free == 1 or urgent.queue[0].alone:
+                    return ()
+            first = queue[0]
+            short = first.binding.cost < SHORT_RUN
+            if short and not is_reader:
+                level.wake()
+                return ()
+            if first.alone:
+                if self.free < self.slots:
+                    return ()
+                self._words[worker_stats.ALONE] = first.channel.id
+                self._words[worker_stats.ALONE_ID] = first.id & worker_stats.ID_MASK
+            if self._batcher is None or first.alone or first.unbatched:
+                jobs: Sequence[Job] = (queue.pop(0),)
+            elif not (jobs := self._take_batch(self._batcher, level)):
+                return ()
+            self._words[RUNNING] = self.slots - self.free + 1
+            self.free = 0 if first.alone else self.free - 1
+            self.queued = self._words[QUEUED] = self.queued - len(jobs)
+            for job in jobs:
+                job.thread = thread
+                if job.deadline:
+                    self.set_due(job, job.deadline)
+            if self.queued and self.free and not (short and len(queue) == self.queued):
+                self._most_urgent().wake()
+            return jobs
+
+    def release(self, jobs: Sequence[Job]) -> None:
+        """Free the slot. From now on, nothing cancels these jobs' run."""
+        with self.lock:
+            if jobs[0].alone:
+                self.free, self._words[worker_stats.ALONE] = self.slots, 0
+            else:
+                self.free += 1
+            self._words[RUNNING] = self.slots - self.free
+            for job in jobs:
+                if job.deadline or job.interruption:
+                    self.set_due(job, 0)
+                job.thread = -1
+
+    def interrupt(self, job: Job, reason: Error) -> bool:
+        """Stop a job. True if it was waiting, and the caller must answer it; otherwise the thread that has it will."""
+        with self.lock:
+            if job.done or job.interruption:
+                return False
+            job.interruption = reason
+            if job.thread >= 0:
+                self.set_due(job, monotonic_ns())
+                if job.run:
+                    job.run.cancel()
+                return False
+            if job.parked:
+                job.parked = False
+                return True
+            if (level := self.levels.get(job.nice)) is None or job not in level.queue:
+                return False
+            level.queue.remove(job)
+            self.queued = self._words[QUEUED] = self.queued - 1
+        self.wake()
+        return True
+
+    def wake(self) -> None:
+        with self.lock:
+            if self.queued and self.free:
+                self._most_urgent().wake()
+
+    def set_due(self, job: Job, due: int) -> None:
+        """Publish when a running job should have stopped, so that the daemon can kill us if it does not. 0 clears it."""
+        words, pair = self._words, worker_stats.BURSTS + 2 * job.thread
+        if not due or not 0 < words[pair + 1] < due:
+            words[worker_stats.DUE_IDS + job.thread] = job.id & worker_stats.ID_MASK
+            words[pair], words[pair + 1] = job.channel.id, due
+
+    def _most_urgent(self) -> Threads:
+        return min((level for level in self.levels.values() if level.queue), key=lambda level: level.queue[0].rank)
+
+    def _take_batch(self, batcher: Batcher, level: Threads) -> Sequence[Job]:
+        picked = batcher.pick([job for job in level.queue if not (job.unbatched or job.alone)], monotonic_ns())
+        if isinstance(picked, int):
+            level.wake(picked)
+            return ()
+        taken = set(picked)
+        level.queue[:] = [job for job in level.queue if job not in taken]
+        return picked
