@@ -97,6 +97,9 @@ class Session(ABC):
         """The same model on another number of threads, sharing its weights; None if threads cannot help it."""
         return None
 
+    def trim(self) -> None:  # noqa: B027 - not every engine keeps memory
+        """Give back the working memory of earlier runs. Other threads may be running meanwhile."""
+
     def export(self) -> Files | None:
         """New files, for the caller to close, from which `open_compiled` loads faster than from the source."""
         return None

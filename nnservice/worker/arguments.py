@@ -1,20 +1,18 @@
 """One argument: checked against its operand and its pool, and copied if it cannot be used in place."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
 
 from nnservice.channel.wire import Rounding, unpack_type
-from nnservice.errors import InvalidArgument, ResourceExhausted
+from nnservice.errors import InvalidArgument
 from nnservice.memory.pool import BUFFER_HEADER
+from nnservice.model.arguments import check_input
 from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import Array, ElementType, Shape, decode, encode, view
 from nnservice.v1 import execution_pb2 as pb
 from nnservice.worker.conversion import converter
 from nnservice.worker.pools import Pool
-
-_MAX_RANK = 32
 
 
 class BoundArgument:
@@ -66,18 +64,7 @@ class BoundInput(BoundArgument):
 
     def __init__(self, spec: TensorSpec, argument: pb.Argument, pool: Pool, max_bytes: int) -> None:
         super().__init__(spec, argument, pool)
-        self.shape = shape = spec.check_shape(tuple((pool.buffer or argument).shape[:]))
-        count = math.prod(shape)
-        # An empty tensor is limited as if its empty axes had one element, since engines multiply the others.
-        extent = count or math.prod(filter(None, shape))
-        if len(shape) > _MAX_RANK or extent * spec.type.dtype.itemsize > max_bytes:
-            raise ResourceExhausted(
-                f"{self} has shape {list(shape)}; the limits are rank {_MAX_RANK} and {max_bytes} bytes"
-            )
-        strings = self.type is ElementType.STRING
-        needed = count * (4 if strings else self.type.dtype.itemsize)
-        if self.length < needed or (self.length > needed and not strings):
-            raise InvalidArgument(f"{self} has {self.length} bytes, but {self.type}{list(shape)} takes {needed}")
+        self.shape = check_input(spec, self.type, tuple((pool.buffer or argument).shape[:]), self.length, max_bytes)
         # Engines expect a bool's byte to be 0 or 1, and a client may send any.
         self.direct = self.direct and self.type is not ElementType.BOOL
 

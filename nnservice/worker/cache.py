@@ -1,4 +1,4 @@
-"""What a worker remembers between executions: bindings, and results that did not fit their outputs. Both are bounded."""
+"""What a worker remembers between executions: bindings, and results that did not fit their outputs."""
 
 import threading
 from collections import OrderedDict

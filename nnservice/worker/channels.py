@@ -28,7 +28,7 @@ _CANCELLED = "the execution was cancelled"
 
 
 class Channel(ABC):
-    """Any thread may call it. The socket closes only when the last of them lets go, so its number is not reused early."""
+    """Any thread may call it. The socket closes when the last of them lets go, so its number is not reused early."""
 
     bell: memoryview | None = None
     """The doorbell, while its STATE says that we are watching."""

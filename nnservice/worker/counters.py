@@ -23,7 +23,11 @@ _REPORTS_A_SECOND = 10
 def timing(job: Job, now: int) -> execution_pb2.Timing:
     rest = now - job.ready - job.queue_ns - job.engine_ns if job.engine_ns else 0
     return execution_pb2.Timing(
-        driver_ns=now - job.arrived, engine_ns=job.engine_ns, queue_ns=job.queue_ns, conversion_ns=max(0, rest)
+        batch_rows=job.batch_rows,
+        driver_ns=monotonic_ns() - job.arrived,
+        engine_ns=job.engine_ns,
+        queue_ns=job.queue_ns,
+        conversion_ns=max(0, rest),
     )
 
 
@@ -34,8 +38,8 @@ class Counters:
         self._slow = int(slow_seconds * 1e9) or 1 << 62
         self._second = self._reports = 0
 
-    def success(self, job: Job, now: int, rows: int) -> None:
-        """`rows` is the size of the engine's run, or 0 if another member of the batch counts that."""
+    def success(self, job: Job, now: int, counts_run: bool) -> None:
+        """One member of a batch counts the engine's run."""
         block = self._blocks[job.channel.relayed]
         latency, queued, engine = now - job.arrived, job.queue_ns, job.engine_ns
         self._words[LAST_USED] = now
@@ -45,7 +49,8 @@ class Counters:
         block[QUEUE_TIME + 1 + queued.bit_length()] += 1
         block[ENGINE_TIME] += engine
         block[ENGINE_TIME + 1 + engine.bit_length()] += 1
-        if rows:
+        if counts_run:
+            rows = job.batch_rows
             block[BATCH_SIZE] += rows
             block[BATCH_SIZE + 1 + rows.bit_length()] += 1
         if latency > self._slow:

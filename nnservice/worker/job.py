@@ -41,6 +41,7 @@ class Job:
 
     rank = 0  # its place in the queue; lower runs first
     queue_ns = engine_ns = 0
+    batch_rows = 1
     took_every_core = False
 
     def __init__(self, channel: Origin, id_: int, message: bytes, now: int) -> None:

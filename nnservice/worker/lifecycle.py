@@ -86,6 +86,7 @@ def _describe(session: Session, warnings: list[str]) -> service_pb2.ModelInfo:
         engine_reason=session.reason,
         warnings=[*session.warnings, *warnings],
         metadata=session.metadata,
+        precision=session.precision,
     )
 
 

@@ -139,7 +139,7 @@ class Scheduler:
                 self._most_urgent().wake()
 
     def set_due(self, job: Job, due: int) -> None:
-        """Publish when a running job should have stopped, so that the daemon can kill us if it does not. 0 clears it."""
+        """Publish when a running job should have stopped, so that the daemon can kill us after that. 0 clears it."""
         words, pair = self._words, worker_stats.BURSTS + 2 * job.thread
         if not due or not 0 < words[pair + 1] < due:
             words[worker_stats.DUE_IDS + job.thread] = job.id & worker_stats.ID_MASK

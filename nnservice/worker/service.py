@@ -103,6 +103,7 @@ class ModelService:
                 if short and binding.keeps_results:
                     self.kept.keep(job.channel.id, job.id, results, monotonic_ns())
                 if batcher:
+                    job.batch_rows = max(1, batcher.rows(job))
                     batcher.record(jobs, job.engine_ns)
             finally:
                 scheduler.release(jobs)
@@ -111,7 +112,7 @@ class ModelService:
             return monotonic_ns()
         if not job.interruption and job.run and job.session:
             binding.runs[job.session] = job.run
-        return self._succeed(job, reply, short, max(1, batcher.rows(job)) if batcher else 1)
+        return self._succeed(job, reply, short, True)
 
     def flush(self) -> None:
         with contextlib.suppress(KeyError):  # another thread may take the last
@@ -151,7 +152,7 @@ class ModelService:
         if job.bind_only:
             self._bind_engine(job)
         elif job.deliver and (results := self.kept.take(job.channel.id, job.id)) is not None:
-            self._succeed(job, *self._store(job, results), rows=None)
+            self._succeed(job, *self._store(job, results), counts_run=False)
         elif not job.fences or fences.wait_for(job.fences[1:], timeout=0):
             self._enqueue(job)
         elif self._park(job):
@@ -237,13 +238,14 @@ class ModelService:
                 except Exception as error:
                     outcomes.append(error)
         self.scheduler.release(jobs)
-        rows = sum(map(batcher.rows, jobs))
+        rows, counted = sum(map(batcher.rows, jobs)), False
         for job, outcome in zip(jobs, outcomes, strict=False):
             if isinstance(outcome, Exception):
                 self.fail(job, outcome)
             else:
-                self._succeed(job, *outcome, rows)
-                rows = 0
+                job.batch_rows = rows
+                self._succeed(job, *outcome, not counted)
+                counted = True
         for job in jobs[len(outcomes) :]:
             job.unbatched, job.run = True, None
             try:
@@ -261,16 +263,15 @@ class ModelService:
             self.kept.keep(job.channel.id, job.id, results, monotonic_ns())
         return reply, short
 
-    def _succeed(self, job: Job, reply: bytes, short: bool, rows: int | None) -> int:
-        """`rows` is None for a delivery, which was counted when it ran."""
+    def _succeed(self, job: Job, reply: bytes, short: bool, counts_run: bool) -> int:
         job.binding.last_used = now = monotonic_ns()
         if job.deadline and now > job.deadline:
             self.fail(job, MissedDeadline(_LATE))
             return now
         if short and not job.binding.keeps_results:
             self._counters.failure(job, pb.Result.FromString(reply).error)
-        elif rows is not None:
-            self._counters.success(job, now, rows)
+        elif job.session:  # a delivery did not run; it was counted when it did
+            self._counters.success(job, now, counts_run)
         if job.fences and not short:
             fences.signal(job.fences[0])
         if job.took_every_core:
