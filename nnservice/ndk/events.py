@@ -72,18 +72,20 @@ class Event(Object):
         event = Event(readable, exportable)
         event._outcome = outcome = Future[None]()
 
-        def work() -> None:
+        def work(_: Event) -> None:
+            """Its argument keeps the pipe's reading end open, since C programs do not ignore SIGPIPE."""
             try:
-                _run_after(execution, after, started, limit)
-                outcome.set_result(None)
-                fences.signal(writable)
+                try:
+                    _run_after(execution, after, started, limit)
+                    fences.signal(writable)
+                finally:
+                    os.close(writable)
             except BaseException as error:
                 outcome.set_exception(error)
-            finally:
-                os.close(writable)
+            else:
+                outcome.set_result(None)
 
-        # The thread's arguments keep the event, and so the pipe's reading end: C does not ignore SIGPIPE.
-        threading.Thread(target=lambda _: work(), args=[event], name="nnservice-ndk", daemon=True).start()
+        threading.Thread(target=work, args=[event], name="nnservice-ndk", daemon=True).start()
         return event
 
 

@@ -5,10 +5,13 @@
 #include <signal.h>
 #include <stdio.h>
 
-static const char* refusal; /* why no call can work in this process */
+static _Atomic bool loaded;
+static const char* _Atomic refusal; /* why no call can work in this process */
 
 /* Python is not told of a fork by C, and the child would share the parent's channels to the daemon. */
-static void refuse_in_child(void) { refusal = "the process was forked after its first NNAPI call; use exec, or fork first"; }
+static void refuse_in_child(void) {
+    refusal = "the process was forked after its first NNAPI call; use exec, or fork first";
+}
 
 static void start_python(void) {
     if (Py_Version >> 16 != PY_VERSION_HEX >> 16) {
@@ -47,11 +50,28 @@ static void start_python(void) {
     PyEval_SaveThread();
 }
 
+static void load_nnservice(void) {
+    PyGILState_STATE gil = PyGILState_Ensure();
+    /* On Python 3.11, cffi's start uses this type's version tag as a lock, and spins forever unless the tag is 0.
+     * In a program that has imported PyTorch it is not. */
+    PyType_Modified(&PyCapsule_Type);
+    if (cffi_start_python() != 0) refusal = "cannot load nnservice[ndk] into this Python";
+    PyGILState_Release(gil);
+    loaded = true;
+}
+
 /* Without this check, cffi answers every call after a failed start with 0, which is NO_ERROR. */
 static bool python_is_ready(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, start_python);
-    if (!refusal && cffi_start_python() == 0) return true;
-    fprintf(stderr, "libneuralnetworks.so: %s\n", refusal ? refusal : "cannot load nnservice[ndk] into this Python");
-    return false;
+    static pthread_once_t starting = PTHREAD_ONCE_INIT, loading = PTHREAD_ONCE_INIT;
+    pthread_once(&starting, start_python);
+    if (!loaded && !refusal) {
+        /* The caller may hold the GIL, which another thread that is loading would need. */
+        PyGILState_STATE gil = PyGILState_Ensure();
+        Py_BEGIN_ALLOW_THREADS
+        pthread_once(&loading, load_nnservice);
+        Py_END_ALLOW_THREADS
+        PyGILState_Release(gil);
+    }
+    if (refusal) fprintf(stderr, "libneuralnetworks.so: %s\n", refusal);
+    return !refusal;
 }

@@ -292,7 +292,7 @@ static void fences(void) {
     close(ends[1]);
     GIVES(OP_FAILED, Event_wait(b));
     GIVES(OP_FAILED, Event_wait(a));
-    GIVES(OP_FAILED, Execution_startComputeWithDependencies(first, (const Event*[]){gate}, 1, 0, &a));
+    GIVES(OP_FAILED, Execution_startComputeWithDependencies(first, (const Event*[]){b}, 1, 0, &a));
     ASSERT(a == NULL);
 
     Execution* hasty = between(c, x, y);

@@ -95,6 +95,17 @@ def test_a_python_without_nnservice_gets_failures_and_not_successes(ndk):
     assert b"cannot load nnservice[ndk] into this Python" in done.stderr
 
 
+def test_threads_of_a_python_program_may_hold_the_gil_in_their_first_calls(ndk):
+    script = """
+import concurrent.futures, ctypes, datetime, sys
+for name in dir(datetime.datetime_CAPI):  # this gives the capsule type a version tag, as importing PyTorch does
+    getattr(datetime.datetime_CAPI, name)
+level = ctypes.PyDLL(sys.argv[1]).ANeuralNetworks_getRuntimeFeatureLevel
+print(*concurrent.futures.ThreadPoolExecutor(3).map(lambda _: level(), range(3)))
+"""
+    assert run(sys.executable, "-c", script, ndk / "libneuralnetworks.so").stdout.split() == ["1000008"] * 3
+
+
 def test_the_header_is_also_cpp(ndk):
     run("c++", "-Wall", "-Werror", "-pedantic", "-fsyntax-only", "-xc++", ndk / "android/NeuralNetworks.h")
 
