@@ -89,7 +89,7 @@ def test_fields_reach_the_model_and_the_settings_win(folder):
     for name in "ab":
         folder.write(f"{name}/1/model.onnx", 1)
         folder.write(f"{name}/1/chosen.bin", 2)
-        folder.write(f"{name}/config.pbtxt", config.encode("latin-1"))
+        folder.write(f"{name}/config.pbtxt", config.replace("\n", "\r").encode("latin-1"))
     folder.write("b/config.pbtxt", config.replace("KIND_CPU", "KIND_GPU").replace("\n", "\r\n").encode("utf-8-sig"))
     folder.write("b/nnservice.toml", 'threads = 1\nmax_batch = 16\ndevice = "cpu"')
     daemon = folder.serve()

@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Any
 
@@ -198,7 +199,7 @@ class Attempt:
                 text = self._read_beside_config(output.label_filename, _MAX_LABELS_SIZE)
                 if b"\0" in text:
                     raise InvalidModel(f"label_filename {output.label_filename!r} is not UTF-8 text; save it as that")
-                labels[output.name] = text.removeprefix(b"\xef\xbb\xbf").splitlines()
+                labels[output.name] = [line.rstrip() for line in text.removeprefix(BOM_UTF8).splitlines()]
         return labels
 
     def _warm_as_configured(self, host: Host, model: Prepared, served: Served) -> None:
