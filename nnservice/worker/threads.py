@@ -136,6 +136,7 @@ class Level:
                     return
                 turn_ends, sleep = self._listen(True, sleep) + _TURN, False
             elif jobs[0].binding.cost < SHORT_RUN:
+                turn_ends = turn_ends or self._set_watchdog(monotonic_ns()) + _TURN
                 if run(jobs) > turn_ends:
                     self._reclaim(me)
                     service.flush()
@@ -160,6 +161,11 @@ class Level:
             if self._reader == _NOBODY:
                 self._become_reader(me)
 
+    def _set_watchdog(self, now: int) -> int:
+        self._watchdog_due, self._used = now + _STALL + _TURN, True
+        self._watchdog.set(self._watchdog_due)
+        return now
+
     def _listen(self, wait: bool, sleep: bool) -> int:
         """Take in what has come, and return the time. With `wait`, poll first unless `sleep` says not to."""
         poller, hot, scheduler = self.poller, self.hot, self._service.scheduler
@@ -179,8 +185,7 @@ class Level:
             self._listening = False
         now = monotonic_ns()
         if now + _STALL > self._watchdog_due:
-            self._watchdog_due, self._used = now + _STALL + _TURN, True
-            self._watchdog.set(self._watchdog_due)
+            self._set_watchdog(now)
         if not wait or (rung and now > self._next_look):
             events, self._next_look = self.epoll.poll(0, _MAX_EVENTS), now + _RINGING
         if rung and hot:
