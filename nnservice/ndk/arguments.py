@@ -3,15 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from nnservice.client import Buffer, Region
 from nnservice.errors import Error, InvalidArgument
 from nnservice.model import Operand
 from nnservice.ndk import operands
 from nnservice.ndk.exports import Pointer
 from nnservice.ndk.memory import Memory
-from nnservice.numerics.elements import Array, Shape
+from nnservice.numerics.elements import Array, Shape, view
 from nnservice.ops.call import fits
 
 
@@ -64,8 +62,7 @@ class Argument:
 
     def _view(self, shape: Shape) -> Array:
         assert self.data is not None
-        element = self.operand.type.element
-        return np.frombuffer(self.data[: element.nbytes(shape)], element.dtype).reshape(shape)
+        return view(self.data, self.operand.type.element, shape)
 
 
 def typed(operand: Operand, given: Pointer, needs_shape: bool) -> Operand:

@@ -3,8 +3,6 @@
 import mmap
 from typing import NamedTuple
 
-import numpy as np
-
 from nnservice.client import Buffer, Pool, Region
 from nnservice.errors import Error, InvalidArgument
 from nnservice.model import Operand, OperandType
@@ -13,6 +11,7 @@ from nnservice.ndk.compilation import Compilation
 from nnservice.ndk.devices import client
 from nnservice.ndk.exports import Pointer, export, export_free, items
 from nnservice.ndk.handles import Finishable, Object
+from nnservice.numerics.elements import view
 
 _ROLE = "(MemoryDesc* desc, const Compilation* compilation, uint32_t index, float frequency)"
 
@@ -147,7 +146,7 @@ class Memory(Object):
         source = self._storage
         data = source.read().tobytes() if isinstance(source, Buffer) else self.region(0, self._size).memory
         if isinstance(target := other._storage, Buffer):
-            target.write(np.frombuffer(data, target.type.dtype).reshape(target.shape))
+            target.write(view(data, target.type, target.shape))
         else:
             other.region(0, other._size, writing=True).memory[:] = data
         other.set_written(True)

@@ -15,6 +15,7 @@ from nnservice.ndk.codes import MAX_SIZE_OF_IMMEDIATELY_COPIED_VALUES
 from nnservice.ndk.devices import chosen_devices, client
 from nnservice.ndk.exports import Pointer, bytes_at, export, export_free, items, require_index
 from nnservice.ndk.handles import Finishable
+from nnservice.numerics.elements import encode, view
 from nnservice.ops import DECLARATIONS
 from nnservice.ops.call import Call
 from nnservice.ops.signature import Mismatch, Slot, match
@@ -67,7 +68,7 @@ class Model(Finishable):
         if (data := bytes_at(buffer, length)) is None:
             self._operands[index] = replace(operand, lifetime=Lifetime.NO_VALUE, data=None, subgraph=0)
             return
-        self._require_length(index, length)
+        data = self._constant(index, data)
         value = bytes(data) if length <= MAX_SIZE_OF_IMMEDIATELY_COPIED_VALUES else data
         self._operands[index] = replace(operand, lifetime=Lifetime.CONSTANT_COPY, data=value)
 
@@ -78,8 +79,7 @@ class Model(Finishable):
     def set_operand_value_from_memory(self, index: int, memory: "Memory", offset: int, length: int) -> None:
         """Make an operand constant, with a value in memory from a descriptor. It is read when the model is compiled."""
         operand = self._operand(index)
-        self._require_length(index, length)
-        data = memory.region(offset, length).memory
+        data = self._constant(index, memory.region(offset, length).memory)
         self.use(memory)
         self._operands[index] = replace(operand, lifetime=Lifetime.CONSTANT_REFERENCE, data=data)
 
@@ -180,11 +180,13 @@ class Model(Finishable):
         require_index(index, len(self._operands), "operand")
         return self._operands[index]
 
-    def _require_length(self, index: int, length: int) -> None:
+    def _constant(self, index: int, data: memoryview) -> memoryview:
+        """The caller's bytes as the operand's value, which is little-endian."""
         operand = self._operands[index]
-        if (size := operands.size_of(operand)) != length:
+        if (size := operands.size_of(operand)) != len(data):
             takes = "has unknown dimensions" if size is None else f"takes {size}"
-            raise InvalidArgument(f"the value has {length} bytes, but operand {index} ({operand}) {takes}")
+            raise InvalidArgument(f"the value has {len(data)} bytes, but operand {index} ({operand}) {takes}")
+        return encode(view(data, operand.type.element, operand.dims))
 
     def _read_indexes(
         self, input_count: int, inputs: Pointer, output_count: int, outputs: Pointer

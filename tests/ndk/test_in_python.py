@@ -143,6 +143,10 @@ def test_a_sample_of_the_conformance_vectors_passes(api, shared):
     assert {case.name: fault for case in cases if (fault := fault_in(api, case))} == {}
 
 
+def test_it_has_as_many_functions_as_androids_library(api):
+    assert sum(callable(getattr(api.library, name)) for name in dir(api.library)) == 75
+
+
 def test_every_function_refuses_null_objects_and_results(api):
     for name in api.names:
         arguments = [ffi.NULL if kind.kind == "pointer" else 1 for kind in ffi.typeof(api.raw(name)).args]
