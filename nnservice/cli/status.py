@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from typing import Any
 
 from nnservice.cli import printable
 from nnservice.cli.connection import add_target, security
@@ -18,9 +19,7 @@ def main(args: argparse.Namespace) -> int:
         status, engines = client.status(), dict(sorted(client.capabilities().engines.items()))
     status.leases -= 1  # our own
     if args.json:
-        models = [{field.name: getattr(row, field.name) for field in row.DESCRIPTOR.fields} for row in status.models]
-        totals = {field.name: getattr(status, field.name) for field in status.DESCRIPTOR.fields}
-        print(json.dumps(totals | {"engines": engines, "models": models}))
+        print(json.dumps(_fields(status) | {"engines": engines, "models": list(map(_fields, status.models))}))
     else:
         state = "ready" if status.ready else "not ready"
         print(f"nnservice {status.version}, pid {status.pid}: {state}, up {status.uptime_seconds:.0f} s")
@@ -38,4 +37,14 @@ def main(args: argparse.Namespace) -> int:
                     f"model {row.id}{name}: {row.engine or 'loading'}, {row.bytes / 1e6:.1f} MB, {worker}{failure}"
                 )
             )
+            for warning in row.warnings:
+                print(printable(f"  warning: {warning}"))
+        for warning in status.warnings:
+            print(printable(f"warning: {warning}"))
     return 0 if status.ready else 1
+
+
+def _fields(message: Any) -> dict[str, Any]:
+    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields} | {
+        "warnings": list(message.warnings)
+    }

@@ -1,1 +1,1 @@
-"""Leases, the model table, supervision, limits and metrics."""
+"""The daemon's whole behaviour, with no transport. Start reading at service.py."""

@@ -1,41 +1,60 @@
 """A stated limit, and how much of it is in use."""
 
 import threading
+from collections import defaultdict
 
+from nnservice.daemon.caller import ANONYMOUS
+from nnservice.daemon.settings import Settings
 from nnservice.errors import ResourceExhausted
+
+NOBODY = ""
+"""The user of what the daemon takes for itself."""
 
 
 class Quota:
-    """As a context manager it takes one unit for the length of the block."""
+    """Safe across threads. Once a daemon has several users, each may take three quarters of what the others leave."""
 
-    def __init__(self, limit: int, what: str, flag: str) -> None:
+    def __init__(self, limit: int, what: str, flag: str, users: set[str] | None = None) -> None:
+        """`users` are the authenticated users that the daemon knows of. Its quotas share the set, and add to it."""
         self.limit, self.used = limit, 0
         self._what, self._flag = what, flag
+        self._users = set[str]() if users is None else users
+        self._by_user = defaultdict[str, int](int)
         self._lock = threading.Lock()
 
-    def take(self, amount: int = 1) -> None:
+    def take(self, amount: int = 1, user: str = NOBODY) -> None:
         with self._lock:
             if self.used + amount > self.limit:
                 raise ResourceExhausted(
                     f"{self.used + amount} {self._what} would pass the limit of {self.limit} (--{self._flag})"
                 )
+            if user and user != ANONYMOUS:
+                self._users.add(user)
+                if len(self._users) > 1:
+                    self._check_share(amount, user)
             self.used += amount
+            self._by_user[user] += amount
 
-    def give_back(self, amount: int = 1) -> None:
+    def give_back(self, amount: int = 1, user: str = NOBODY) -> None:
         with self._lock:
             self.used -= amount
+            self._by_user[user] -= amount
 
-    def __enter__(self) -> None:
-        self.take()
-
-    def __exit__(self, *_: object) -> None:
-        self.give_back()
+    def _check_share(self, amount: int, user: str) -> None:
+        held = self._by_user[user]
+        share = max(1, (self.limit - self.used + held) * 3 // 4)
+        if held + amount > share:
+            raise ResourceExhausted(
+                f"{held + amount} {self._what} would pass this user's share, which is now {share} "
+                f"of the limit of {self.limit} (--{self._flag})"
+            )
 
 
 class Charge:
-    """Amounts taken from several quotas, all or none, and given back together."""
+    """Amounts that one user has taken from several quotas, all or none, and that are given back together."""
 
-    def __init__(self, *amounts: tuple[Quota, int]) -> None:
+    def __init__(self, user: str, *amounts: tuple[Quota, int]) -> None:
+        self._user = user
         self._taken: list[tuple[Quota, int]] = []
         try:
             for quota, amount in amounts:
@@ -45,10 +64,29 @@ class Charge:
             raise
 
     def add(self, quota: Quota, amount: int) -> None:
-        quota.take(amount)
+        quota.take(amount, self._user)
         self._taken.append((quota, amount))
 
     def refund(self) -> None:
         while self._taken:
             quota, amount = self._taken.pop()
-            quota.give_back(amount)
+            quota.give_back(amount, self._user)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.refund()
+
+
+class Limits:
+    """The quotas that all callers share."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.users = users = set[str]()
+        self.requests = Quota(settings.max_requests, "requests in progress", "max-requests", users)
+        self.memory = Quota(settings.max_memory, "bytes of models, buffers and inline tensors", "max-memory", users)
+        self.leases = Quota(settings.max_clients, "clients", "max-clients", users)
+        self.call_streams = Quota(settings.max_clients, "execution streams", "max-clients", users)
+        self.models = Quota(settings.max_models, "prepared models", "max-models", users)
+        self.pools = Quota(settings.max_pools, "pools and buffers", "max-pools", users)

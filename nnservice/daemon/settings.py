@@ -6,13 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from nnservice.channel import worker_stats
 from nnservice.daemon import machine
 from nnservice.errors import InvalidArgument
 
 T = TypeVar("T")
 
 _MEMORY = machine.memory()
+_WORKER_MEMORY = 96 << 20  # a worker has about 20M of its own, which leaves the rest for models
 
 
 def size(text: str) -> int:
@@ -35,6 +35,10 @@ def seconds(text: str) -> float:
     return float(text)
 
 
+def addresses(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.split(","))))
+
+
 def log_format(text: str) -> str:
     if text not in ("text", "json"):
         raise ValueError(text)
@@ -49,7 +53,7 @@ def setting(default: T, parse: Callable[[str], Any], text: str, metavar: str = "
 @dataclasses.dataclass(frozen=True)
 class Settings:
     socket: Path | None = setting(None, Path, "serve on this unix socket, with shared memory")
-    listen: str = setting("", str, "serve on this TCP address", "HOST:PORT")
+    listen: tuple[str, ...] = setting((), addresses, "serve on this TCP address; it may be repeated", "HOST:PORT")
     vsock: str = setting("", str, "serve virtual machines on this vsock address; CID -1 is any", "CID:PORT")
     metrics: str = setting("", str, "serve /metrics, /livez and /readyz over HTTP", "HOST:PORT")
     models: Path | None = setting(None, Path, "serve the models in this folder by name", "DIR")
@@ -63,6 +67,7 @@ class Settings:
     tokens: Path | None = setting(None, Path, "admit only TCP clients with a token from these USER TOKEN lines", "FILE")
     rights: Path | None = setting(None, Path, "give local users and certificates rights by these lines", "FILE")
     log_format: str = setting("text", log_format, "write the log as text or json", "FORMAT")
+    slow_request: float = setting(0.0, seconds, "log each request that takes longer than this, as failed ones are")
     engine: str = setting("", str, "the engine for models that name none, such as auto", "NAME")
     nnhal_device: str = setting("", str, "the OpenVINO device for nn-hal's float models, such as GPU", "NAME")
     cores: int = setting(
@@ -78,9 +83,13 @@ class Settings:
 
     max_execution_time: float = setting(600.0, seconds, "longest execution")
     max_prepare_time: float = setting(600.0, seconds, "longest load of a model")
-    max_workers: int = setting(32, count, "worker processes; the least recently used makes way")
+    max_workers: int = setting(
+        min(max(_MEMORY // _WORKER_MEMORY, 8), 1024),
+        count,
+        "worker processes; the least recently used makes way; by default, one for each 96M of memory",
+    )
     max_queue: int = setting(256, count, "executions that wait for one model")
-    max_requests: int = setting(512, count, "gRPC requests in progress")
+    max_requests: int = setting(512, count, "gRPC and HTTP requests in progress")
     max_clients: int = setting(1024, count, "leases, and likewise open execution streams")
     max_models: int = setting(2048, count, "prepared models")
     max_client_models: int = setting(512, count, "prepared models of one lease")
@@ -89,7 +98,7 @@ class Settings:
     max_client_bursts: int = setting(512, count, "burst channels of one lease")
     max_pool_size: int = setting(64 << 30, size, "largest pool")
     max_tensor_size: int = setting(8 << 30, size, "largest tensor")
-    max_inline_size: int = setting((2 << 30) - 1, size, "tensor bytes sent with one gRPC request")
+    max_inline_size: int = setting((2 << 30) - 1, size, "tensor bytes sent with one request")
     max_model_size: int = setting(_MEMORY // 2, size, "largest model; by default, half of the memory")
     max_memory: int = setting(
         _MEMORY * 3 // 4, size, "models, buffers and inline tensors held by the daemon; by default, 3/4 of the memory"
@@ -101,8 +110,6 @@ class Settings:
     max_cache_size: int = setting(10 << 30, size, "size of --cache; the least recently used entries make way")
 
     def __post_init__(self) -> None:
-        if self.max_workers > worker_stats.MAX_WORKERS:
-            raise InvalidArgument(f"--max-workers is {self.max_workers}, but may be at most {worker_stats.MAX_WORKERS}")
         if self.models and not self.models.is_dir():
             raise InvalidArgument(f"--models {str(self.models)!r} is not a folder")
         if self.pool_root and not self.pool_root.is_dir():

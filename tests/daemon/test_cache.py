@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 from nnservice import Client, errors
-from nnservice.daemon.cache import Cache
+from nnservice.daemon.models.cache import Cache
 from nnservice.daemon.settings import Settings
 from nnservice.model import Builder, Op
 from tests import graphs

@@ -43,7 +43,7 @@ def test_capabilities(client):
     assert capabilities.pool_kinds == ["ashmem", "mmap_fd"]
     assert "onnxruntime" in capabilities.engines
     assert "TENSOR_QUANT8_ASYMM_SIGNED" in capabilities.operand_types
-    assert capabilities.limits["max-workers"] == 32
+    assert capabilities.limits["max-queue"] == 256
 
 
 def test_inline_execution_needs_only_a_model_id(daemon):

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 from nnservice import errors
-from nnservice.api.routing import CODES
 from nnservice.channel.wire import unpack_error
+from nnservice.edges.transport.status import status_of
 from nnservice.v1 import execution_pb2 as pb
 from nnservice.v1 import service_pb2, side_pb2
 from tests import graphs
@@ -88,7 +88,7 @@ def test_every_call_and_every_kind_of_error_is_described_with_its_status():
     for kind, status in listed.items():
         error = type(unpack_error(pb.Error(kind=f"KIND_{kind}")))
         if error is not errors.OutputInsufficientSize:
-            assert status == f"`{next(CODES[base] for base in error.__mro__ if base in CODES).name}`"
+            assert status == f"`{status_of(error(''), '')[0].name}`"
     methods = service_pb2.DESCRIPTOR.services_by_name["NeuralNetworks"].methods
     assert [method.name for method in methods if f"`{method.name}`" not in PAGE] == []
 

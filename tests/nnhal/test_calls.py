@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from nnservice.api.nnhal_tensors import parse_request
+from nnservice.edges.nnhal.tensors import parse_request
 from tests.graphs import f32
 from tests.nnhal import models
 from tests.nnhal.driver import CHUNK, DATA_TYPES, Driver, chunks, pb, tensor, token

@@ -1,4 +1,4 @@
-"""The vsock listener, on the local CID alone. Few kernels offer that, so the bridge is also run behind TCP."""
+"""The vsock listener, on the local CID alone. Few kernels offer that, so it is also run with TCP in its place."""
 
 import contextlib
 import os
@@ -9,7 +9,6 @@ import threading
 
 import pytest
 
-from nnservice.api.nnhal_vsock import _copy
 from tests.daemons import NNSERVICE, eventually, free_port
 from tests.graphs import f32
 from tests.nnhal import models
@@ -21,7 +20,7 @@ LOCAL = 1  # VMADDR_CID_LOCAL
 # The daemon as it is, but for the family of one socket. What it accepts has the same form: an address and a port.
 OVER_TCP = """
 import sys
-from nnservice.api import listeners
+from nnservice.edges.transport import listeners
 from nnservice.cli import main
 
 listeners.vsock_listener = lambda address: listeners.tcp_listener("127.0.0.1", int(address.split(":")[1]))
@@ -38,6 +37,15 @@ def has_loopback():
     except OSError:
         return False
     return True
+
+
+def _copy(source, target):
+    with contextlib.suppress(OSError):
+        while data := source.recv(1 << 18):
+            target.sendall(data)
+    for end in (source, target):
+        with contextlib.suppress(OSError):
+            end.shutdown(socket.SHUT_RDWR)
 
 
 @contextlib.contextmanager
@@ -59,7 +67,7 @@ def into_vsock(port):
 
 
 @pytest.fixture(params=["vsock", "tcp"])
-def bridged(request, start_daemon):
+def served(request, start_daemon):
     """A daemon, and the target at which a guest reaches it."""
     port = free_port()
     flags = ["--insecure", "--vsock", f"{LOCAL}:{port}"]
@@ -79,8 +87,8 @@ def serve(*flags):
     return done.stderr
 
 
-def test_guests_are_told_apart_kept_from_the_sockets_files_and_freed_when_they_go(bridged):
-    daemon, target = bridged
+def test_guests_are_told_apart_kept_from_the_sockets_files_and_freed_when_they_go(served):
+    daemon, target = served
     size = 3_000_000  # so that the weights take two chunks
     with Driver(target) as first, Driver(target) as second, Driver(target) as third, Driver(daemon.target) as local:
         loaded = [first.load(*models.add(1, size)), second.load(*models.add(2)), local.load(*models.add(3))]

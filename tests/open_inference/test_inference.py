@@ -14,9 +14,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from tritonclient.grpc import model_config_pb2, service_pb2
 
 from nnservice import Client
-from nnservice.api.framing import field_head
-from nnservice.api.open_inference.protocol import parse_request
-from nnservice.api.open_inference.protocol import pb as ours
+from nnservice.edges.open_inference.inference import parse_request
+from nnservice.edges.open_inference.protocol import pb as ours
+from nnservice.edges.wire_format import field_head
 from tests.daemons import eventually
 from tests.graphs import FOREVER, f32
 from tests.open_inference.scenarios import raw_request

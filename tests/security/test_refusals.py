@@ -12,11 +12,11 @@ import sys
 import pytest
 
 from nnservice import Client, errors
-from nnservice.api.server import serving
-from nnservice.api.tokens import Tokens
 from nnservice.cli.logs import JsonFormatter, TextFormatter
 from nnservice.client.credentials import Security
 from nnservice.daemon.settings import Settings
+from nnservice.edges.transport.credentials import Tokens
+from nnservice.edges.transport.server import Server
 from nnservice.keyfiles import File, Pem
 from tests import graphs
 from tests.security.support import ALICE, BOB, PATIENT, tls_flags
@@ -30,15 +30,17 @@ def tokens(tmp_path):
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "[::]", ""])
 def test_beyond_loopback_needs_authentication_and_tokens_need_tls(host, authority, tokens, monkeypatch):
-    monkeypatch.setattr("nnservice.api.listeners.tcp_listener", lambda *_: pytest.fail("it went on to bind"))
+    monkeypatch.setattr(
+        "nnservice.edges.transport.listeners.tcp_listener", lambda *_: pytest.fail("it went on to bind")
+    )
     cert, key = authority.server()
     for options, cause in [
         ({}, "run models"),
         ({"tls_cert": cert, "tls_key": key}, "run models"),
         ({"tokens": tokens}, "read the tokens"),
     ]:
-        with pytest.raises(errors.InvalidArgument, match=cause), serving(Settings(listen=f"{host}:0", **options)):
-            pass
+        with pytest.raises(errors.InvalidArgument, match=cause):
+            Server(Settings(listen=(f"{host}:0",), **options))
 
 
 @pytest.mark.testbed

@@ -7,7 +7,8 @@ from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Any
 
-from nnservice.daemon.prepared import Prepared
+from nnservice.daemon.models.prepared import Prepared
+from nnservice.daemon.models.source import Source
 from nnservice.daemon.repository import warmup
 from nnservice.daemon.repository.config.fields import Treatment, fields_set
 from nnservice.daemon.repository.config.parsing import ENSEMBLE, engine_of
@@ -18,7 +19,6 @@ from nnservice.daemon.repository.layout import Listing, Version, model_file
 from nnservice.daemon.repository.options import Options, combine, read_settings
 from nnservice.daemon.repository.served import Served
 from nnservice.daemon.repository.writers import Writers
-from nnservice.daemon.source import Source
 from nnservice.errors import Error, InvalidArgument, InvalidModel, MissingFiles, Unsupported, WorkerLost
 from nnservice.memory.sealed import MAIN, SAMPLES, WEIGHTS
 from nnservice.model.paths import companion

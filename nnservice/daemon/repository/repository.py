@@ -115,8 +115,6 @@ class Repository:
         self._host.set_ready(not found)
         entries = [self._entry(name, listing) for name, listing in sorted(found.items())]
         for entry in entries:
-            self._host.publish(entry.name, None, True)
-        for entry in entries:
             entry.job = self._loaders.submit(self._update, entry)
         if self._host.settings.models_poll:
             threading.Thread(target=self._watch, name="repository", daemon=True).start()
@@ -292,7 +290,6 @@ class Repository:
             self.served.pop(name, None)
         entry.winners = winners
         self._loading.discard(name)
-        self._host.publish(name, new[max(new)].model if new else None, False)
         for number, served in old.items():
             served.retired = new.get(number) is not served
         for number, attempt in winners.items():

@@ -34,6 +34,9 @@ class Tokens:
             if self._callers.setdefault(self._digest(token.encode()), caller) != caller:
                 raise InvalidArgument(f"the token on {at} is also on an earlier line, for another user or other rights")
 
+    def users(self) -> set[str]:
+        return {caller.user for caller in self._callers.values()}
+
     def caller_of(self, token: bytes) -> Caller | None:
         return self._callers.get(self._digest(token))
 

@@ -49,6 +49,10 @@ class Guard:
             table.current()
         return self.version
 
+    def users(self) -> set[str]:
+        """Those that --tokens names. Others become known when they call."""
+        return self._tokens.current().users() if self._tokens else set()
+
     def is_stale(self) -> bool:
         return any(files.current() and files.fault for files in (self._tls, *self._tables) if files)
 

@@ -7,6 +7,7 @@ turn of the loop, so that one large request cannot delay the other connections.
 import asyncio
 import contextlib
 import logging
+import mmap
 import socket
 import ssl
 import struct
@@ -15,7 +16,7 @@ from typing import Any, Literal, Protocol
 
 log = logging.getLogger(__name__)
 
-Bytes = bytes | bytearray | memoryview
+Bytes = bytes | bytearray | memoryview | mmap.mmap
 Kind = Literal["unix", "tcp", "vsock"]
 
 SMALL_READ = 32 << 10  # at most a few hundred small requests

@@ -127,7 +127,7 @@ class Server:
         self._bound.close()
 
     def _bind(self, settings: Settings, stack: contextlib.ExitStack) -> None:
-        for address in [settings.listen] if isinstance(settings.listen, str) and settings.listen else settings.listen:
+        for address in settings.listen:
             host, port = listeners.resolve(address)
             _check_exposure(address, host, settings)
             self._listeners.append(listener := stack.enter_context(listeners.tcp_listener(host, port)))

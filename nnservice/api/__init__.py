@@ -1,1 +1,0 @@
-"""gRPC edges. Only these modules know status codes."""

@@ -1,0 +1,216 @@
+"""An inference request's way through the daemon: admit it, plan it, stage its inputs, run it, and count it.
+
+A small request takes this way without a task or a future: `start` is called as its message is read, and `finish` as
+the worker's reply is. Whatever has to wait goes through `_stage`.
+"""
+
+import asyncio
+from collections.abc import AsyncIterable, Callable
+from time import monotonic
+
+import numpy as np
+
+from nnservice.channel.layout import Layout
+from nnservice.channel.plans import PlanCache
+from nnservice.channel.staging import NeedsPool
+from nnservice.daemon.background import in_thread, spawn
+from nnservice.daemon.plan import LARGEST_COPY, Plan
+from nnservice.daemon.quota import Quota
+from nnservice.daemon.request import InferenceRequest
+from nnservice.daemon.request_log import RequestLog
+from nnservice.errors import Cancelled, InvalidArgument, NotFound, ResourceExhausted, Unavailable
+from nnservice.numerics.elements import Bytes
+
+_ZEROS = memoryview(bytes(64 << 10))
+
+
+class Inference:
+    def __init__(
+        self,
+        make_plan: Callable[[InferenceRequest], Plan],
+        free_memory: Callable[[], None],
+        requests: Quota,
+        request_log: RequestLog,
+    ) -> None:
+        self._make_plan, self._free_memory, self._requests, self._log = make_plan, free_memory, requests, request_log
+        self.plans = PlanCache[Plan]()
+        self.running: set[InferenceRequest] = set()
+        """Those that have a plan, and have not finished."""
+        self.closing = False
+
+    def start(self, request: InferenceRequest) -> None:
+        request.inference, request.began = self, monotonic()
+        try:
+            if self.closing:
+                raise Unavailable("the daemon is shutting down")
+            self._requests.take(1, request.caller.user)
+        except (Unavailable, ResourceExhausted) as error:
+            self._report_failure(request, error)
+        else:
+            self._send(request)
+
+    def cancel(self, request: InferenceRequest) -> None:
+        if request in self.running:
+            request.plan.pipeline.cancel(request)
+            if request.receiving:
+                request.receiving.cancel()
+
+    def finish(self, request: InferenceRequest, error: Exception | None) -> None:
+        """The worker has answered, or never will."""
+        self.running.discard(request)
+        plan = request.plan
+        if plan.buffers:
+            _unlock_buffers(plan)
+        if error is None:
+            statistics, now = plan.target.statistics, monotonic()
+            elapsed = now - request.began
+            try:
+                request.respond()
+            except Exception as refusal:
+                error = refusal
+            else:
+                statistics.last_request = now
+                statistics.successes += 1
+                statistics.rows += plan.rows
+                statistics.success_seconds += elapsed
+                statistics.queue_ns += request.queue_ns
+                statistics.engine_ns += request.engine_ns
+                if elapsed > self._log.threshold:
+                    self._log.note(request, elapsed, None)
+                return
+        block = request.layout.output_block
+        _recycle(plan, request.layout, [block.memory] if block else [])
+        self._retry_or_fail(request, error)
+
+    def release(self, request: InferenceRequest) -> None:
+        """The edge has sent the outputs."""
+        self._requests.give_back(1, request.caller.user)
+        _recycle(request.plan, request.layout, request.layout.outputs)
+
+    def _send(self, request: InferenceRequest) -> None:
+        try:
+            plan = self.plans.get(key := (request.caller, request.key))
+            if plan is None or plan.target.retired:
+                plan = self.plans.add(key, self._make_plan(request), request.key_size)
+            request.plan, request.target, deadline = plan, plan.target, request.deadline
+            if plan.timeout:
+                deadline = min(request.began + plan.timeout, deadline or float("inf"))
+            request.options = plan.options if deadline is None else plan.options._replace(deadline=deadline)
+            layout = plan.take() if plan.immediate and not request.streamed else None
+        except NeedsPool:
+            layout = None
+        except Exception as error:
+            self._requests.give_back(1, request.caller.user)
+            self._report_failure(request, error)
+            return
+        self.running.add(request)
+        if layout is None or plan is None:
+            spawn(self._stage(request))
+            return
+        request.layout, inputs = layout, layout.inputs
+        for index, data in zip(plan.destinations, request.data, strict=True):
+            inputs[index][:] = data  # type: ignore[index, assignment]
+        plan.pipeline.submit(request)
+
+    async def _stage(self, request: InferenceRequest) -> None:
+        plan, layout = request.plan, None
+        try:
+            request.layout = layout = await self._take_layout(plan)
+            for index, data in zip(plan.destinations, request.data, strict=True):
+                memory = layout.inputs[index]
+                assert memory is not None
+                if isinstance(data, AsyncIterable):
+                    await _receive(request, memory, data)
+                else:
+                    await _copy(memory, data)
+            await _lock_buffers(plan)
+        except Exception as error:
+            self.running.discard(request)
+            if layout:
+                plan.give_back(layout)
+            self._retry_or_fail(request, error)
+            return
+        if request.cancelled:
+            self.finish(request, Cancelled("the execution was cancelled"))
+        else:
+            plan.pipeline.submit(request)
+
+    async def _take_layout(self, plan: Plan) -> Layout:
+        try:
+            return await plan.pipeline.with_memory(plan.take)
+        except ResourceExhausted:
+            self._free_memory()
+            return await plan.pipeline.with_memory(plan.take)
+
+    def _retry_or_fail(self, request: InferenceRequest, error: Exception) -> None:
+        """This is the one place where a request follows a model, or a region, that was replaced under it."""
+        if isinstance(error, NotFound) and request.plan.outdated and not (request.streamed or request.cancelled):
+            self._send(request)
+        else:
+            self._requests.give_back(1, request.caller.user)
+            self._report_failure(request, error)
+
+    def _report_failure(self, request: InferenceRequest, error: Exception) -> None:
+        elapsed = monotonic() - request.began
+        if request.target:
+            statistics = request.target.statistics
+            statistics.last_request = request.began + elapsed
+            statistics.failures += 1
+            statistics.failure_seconds += elapsed
+        self._log.note(request, elapsed, error)
+        request.fail(error)
+
+
+def _recycle(plan: Plan, layout: Layout, written: list[memoryview | None]) -> None:
+    """Clear the outputs first: an engine that left part of one unwritten would hand this caller's bytes to the next."""
+    if layout.size > LARGEST_COPY and sum(map(len, filter(None, written))) > LARGEST_COPY:
+        spawn(in_thread(_clear, written)).add_done_callback(lambda _: plan.give_back(layout))
+    else:
+        _clear(written)
+        plan.give_back(layout)
+
+
+def _clear(memories: list[memoryview | None]) -> None:
+    for memory in memories:
+        if memory and len(memory) <= len(_ZEROS):
+            memory[:] = _ZEROS[: len(memory)]
+        elif memory:
+            np.frombuffer(memory, np.uint8).fill(0)
+
+
+async def _copy(memory: memoryview, data: Bytes) -> None:
+    if len(memory) <= LARGEST_COPY:
+        memory[:] = data
+    else:
+        await in_thread(np.copyto, np.frombuffer(memory, np.uint8), np.frombuffer(data, np.uint8))
+
+
+async def _receive(request: InferenceRequest, memory: memoryview, chunks: AsyncIterable[Bytes]) -> None:
+    """Only here can a cancellation interrupt the staging, since the next chunk may never come."""
+    at, request.receiving = 0, asyncio.current_task()
+    try:
+        if request.cancelled:
+            raise asyncio.CancelledError
+        async for chunk in chunks:
+            if at + len(chunk) > len(memory):
+                raise InvalidArgument(f"more bytes were sent than the {len(memory)} that an input was said to have")
+            await _copy(memory[at : at + len(chunk)], chunk)
+            at += len(chunk)
+    except asyncio.CancelledError:
+        raise Cancelled("the execution was cancelled") from None
+    finally:
+        request.receiving = None
+    if at != len(memory):
+        raise InvalidArgument(f"only {at} of an input's {len(memory)} bytes were sent")
+
+
+async def _lock_buffers(plan: Plan) -> None:
+    """Wait for whoever still writes the plan's buffers, and hold those that it writes. Always in one order."""
+    for entry, written in sorted(plan.buffers.items(), key=lambda pair: pair[0].spec.id):
+        await (entry.writing.acquire() if written else entry.await_writer())
+
+
+def _unlock_buffers(plan: Plan) -> None:
+    for entry, written in plan.buffers.items():
+        if written:
+            entry.writing.release()

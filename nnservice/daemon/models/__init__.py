@@ -1,0 +1,1 @@
+"""Prepared models: their bytes, who holds them, and the compilation cache."""

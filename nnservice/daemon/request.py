@@ -1,0 +1,157 @@
+"""An inference request, as every edge hands it to the service."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from nnservice.channel.layout import Layout
+from nnservice.channel.pipeline import Job
+from nnservice.channel.wire import Rounding
+from nnservice.daemon.caller import Caller
+from nnservice.numerics.elements import Bytes, ElementType, Shape
+
+if TYPE_CHECKING:
+    from nnservice.daemon.inference import Inference
+    from nnservice.daemon.models.prepared import Prepared
+    from nnservice.daemon.plan import Plan
+    from nnservice.daemon.repository.served import Served
+
+
+class Place(NamedTuple):
+    """Where a tensor lies in shared memory."""
+
+    pool: int | str
+    """The id of one of the lease's pools or buffers, or the name of one of the user's regions."""
+    offset: int = 0
+
+
+class Tensor(NamedTuple):
+    """An input or an output, as its caller describes it."""
+
+    name: str = ""
+    """Without names, tensors are in the model's order."""
+    type: ElementType | None = None
+    """Of the caller's bytes; None for the model's own."""
+    shape: Shape = ()
+    length: int = 0
+    """Of an input, its bytes. Of an output that has a place, its capacity."""
+    place: Place | None = None
+    """Without one, an input's bytes are in the request's `data`, and an output's go in the response."""
+    rounding: Rounding | None = None
+    omitted: bool = False
+
+
+class Description(NamedTuple):
+    """All of a request but its data and its deadline."""
+
+    model: str
+    """An id, or a name from --models."""
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor] = ()
+    """Empty for all of them."""
+    version: str = ""
+    nice: int | None = None
+    """For a protocol that has no leases to rank by `priority`."""
+    priority: int = 0
+    timeout: float = 0
+    loop_timeout: float | None = None
+    measure: bool = False
+    bind_only: bool = False
+    served: bool = False
+    """Whether it is meant as Triton means it: for a model of --models, by name, in that model's own types."""
+
+
+class InferenceRequest(Job):
+    """An edge sets the first attributes and writes the first methods. The service calls `respond` or `fail`, once."""
+
+    caller: Caller
+    key: Hashable
+    """Equal for requests of one protocol that have the same description, and cheaper to make than that."""
+    key_size = 0
+    data: Sequence[Bytes | AsyncIterable[Bytes]]
+    """The little-endian bytes of each input that has no place and is not omitted, in the request's order."""
+    streamed = False
+    """Whether any of `data` is an iterator, which can be read only once."""
+    deadline: float | None = None
+    id = ""
+    """The caller's name for it, for the log."""
+
+    def describe(self) -> Description:
+        """Called only if no plan is cached under `key`."""
+        raise NotImplementedError
+
+    def respond(self) -> None:
+        """The outputs are in `layout`, and `plan.requested` says which to send. Call `release` when done with them."""
+        raise NotImplementedError
+
+    def fail(self, error: Exception) -> None:
+        """This is also called if `respond` raises, which it may do only before it has passed on `release`."""
+        raise NotImplementedError
+
+    def header(self, name: bytes) -> bytes | None:
+        """A header of the call, for tracing."""
+        return None
+
+    # The rest belongs to the service.
+    target: "Served | Prepared | None" = None
+    plan: "Plan"
+    inference: "Inference"
+    began: float
+    receiving: asyncio.Task[None] | None = None
+
+    def cancel(self) -> None:
+        self.inference.cancel(self)
+
+    def release(self) -> None:
+        self.inference.release(self)
+
+    def finished(self, error: Exception | None) -> None:
+        self.inference.finish(self, error)
+
+
+class AwaitedRequest(InferenceRequest):
+    """For a caller that is a coroutine: `async with request.answered(service.infer):` lends it the layout."""
+
+    def __init__(self) -> None:
+        self._outcome: asyncio.Future[Exception | None] = asyncio.get_running_loop().create_future()
+
+    def respond(self) -> None:
+        if self._outcome.cancelled():
+            self.release()
+        else:
+            self._outcome.set_result(None)
+
+    def fail(self, error: Exception) -> None:
+        if not self._outcome.cancelled():
+            self._outcome.set_result(error)
+
+    @contextlib.asynccontextmanager
+    async def answered(self, infer: Callable[[InferenceRequest], None]) -> AsyncIterator[Layout]:
+        infer(self)
+        try:
+            error = await self._outcome
+        except asyncio.CancelledError:
+            if self._outcome.cancelled():
+                self.cancel()
+            elif self._outcome.result() is None:
+                self.release()
+            raise
+        if error:
+            raise error
+        try:
+            yield self.layout
+        finally:
+            self.release()
+
+
+class DescribedRequest(AwaitedRequest):
+    """One whose description is at hand, and serves as its key."""
+
+    def __init__(self, caller: Caller, description: Description, data: Sequence[Bytes]) -> None:
+        self._description = description._replace(inputs=tuple(description.inputs), outputs=tuple(description.outputs))
+        self.caller, self.key, self.data = caller, self._description, data
+        super().__init__()
+
+    def describe(self) -> Description:
+        return self._description

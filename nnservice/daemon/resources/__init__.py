@@ -1,0 +1,1 @@
+"""What callers hold in the daemon: leases, pools, buffers and regions."""

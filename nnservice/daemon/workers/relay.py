@@ -1,0 +1,46 @@
+"""The daemon's own way to one model's worker, for all requests that come by gRPC or HTTP."""
+
+import socket
+
+from nnservice.channel.pipeline import Pipeline
+from nnservice.channel.staging import Staging
+from nnservice.daemon.models.prepared import Prepared
+from nnservice.daemon.resources.leases import Lease
+from nnservice.daemon.resources.pools import PoolEntry, PoolTable
+from nnservice.daemon.settings import Settings
+from nnservice.daemon.workers.bursts import Bursts
+from nnservice.errors import UnknownModel
+from nnservice.memory.pool import Mapping
+from nnservice.v1 import side_pb2
+
+
+class Relay:
+    """To the worker it is one more client, whose lease has the staging pools and those that requests have named."""
+
+    def __init__(self, settings: Settings, pools: PoolTable, bursts: Bursts, model: Prepared) -> None:
+        self._pools, self._bursts, self.model = pools, bursts, model
+        self._lease = Lease(settings)
+        self.staging = Staging()
+        self.pipeline = Pipeline(self, self.staging)
+
+    def share(self, entry: PoolEntry) -> int:
+        """The id by which this relay's executions can name a caller's pool."""
+        return self._pools.share(entry, self._lease)
+
+    async def add_pool(self, size: int) -> tuple[int, memoryview]:
+        entry = await self._pools.allocate(self._lease, size, staging=True)
+        return entry.spec.id, Mapping(entry.fd, size, order="little").memory
+
+    async def open_burst(self, previous: int) -> socket.socket:
+        asked = side_pb2.OpenBurst(previous=previous, pipelined=True)
+        return self._bursts.open(self._lease, self.model, asked, relayed=True)[1]
+
+    def sweep(self, everything: bool = False) -> None:
+        for pool in self.staging.sweep(everything):
+            self._pools.release(self._lease, pool)
+
+    def close(self) -> None:
+        """Executions that the worker already has go on to their end."""
+        self.pipeline.close(UnknownModel(f"model {self.model.id[:12]} was released; prepare it again"))
+        self._lease.closed.set()
+        self._pools.release_all(self._lease)

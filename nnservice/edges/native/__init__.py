@@ -1,0 +1,1 @@
+"""The `nnservice.v1` protocol over gRPC."""

@@ -1,0 +1,1 @@
+"""The remote protocol of nn-hal, Intel's Android driver."""
