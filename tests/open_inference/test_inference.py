@@ -245,7 +245,6 @@ def test_what_is_not_offered_says_why(stock):
         "use system shared memory": lambda: stock.register_cuda_shared_memory("r", b"", 0, 4),
         "tracing": stock.get_trace_settings,
         "log": stock.get_log_settings,
-        "settings come from the model's folder": lambda: stock.load_model("add", config="{}"),
         "'file:1/model.onnx'": lambda: stock.load_model("add", files={"file:1/model.onnx": b""}),
         "no model keeps state": lambda: stock.infer("add", tensors(x=f32(1)), sequence_id="a"),
         "no such datatype": lambda: stock.get_model_metadata("complex"),

@@ -230,7 +230,7 @@ def test_a_version_with_other_inputs(folder):
         stock.load_model("m")
         eventually(lambda: daemon.status().workers == 1)
 
-        with refused("INVALID_ARGUMENT", "the model takes INT32"):
+        with refused("INVALID_ARGUMENT", "the model takes int32"):
             stock.infer("m", tensors(x=f32(1)))
         with pytest.raises(errors.NotFound, match="bind it again"):
             bound.run()

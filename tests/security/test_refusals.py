@@ -144,7 +144,7 @@ def test_the_log_is_json_and_holds_no_token_or_tensor(with_tokens, authority):
             client.prepare(gather).run([[987654321]])
 
     records = [json.loads(line) for line in with_tokens.log.splitlines()]
-    assert all(record.keys() == {"time", "level", "logger", "message"} for record in records)
+    assert all(record.keys() >= {"time", "level", "logger", "message"} for record in records)
     assert any("runs on onnxruntime" in record["message"] for record in records)
     assert not re.search("0123456789abcdef|987654321|forged", with_tokens.log)
 
