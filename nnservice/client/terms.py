@@ -16,10 +16,11 @@ class Timing(NamedTuple):
     engine: float
     queue: float
     conversion: float
+    batch_rows: int
 
     @classmethod
     def of(cls, result: pb.Result) -> "Timing":
-        return cls(*(getattr(result.timing, f"{name}_ns") / 1e9 for name in cls._fields))
+        return cls(*(getattr(result.timing, f"{name}_ns") / 1e9 for name in cls._fields[:-1]), result.timing.batch_rows)
 
 
 def deadline_of(timeout: float | None) -> float | None:

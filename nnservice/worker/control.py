@@ -15,7 +15,7 @@ from nnservice.errors import Error, MissedDeadline, ResourceExhausted
 from nnservice.memory.sealed import close_files
 from nnservice.v1 import execution_pb2
 from nnservice.v1 import worker_pb2 as pb
-from nnservice.worker.batching import Batcher
+from nnservice.worker.batching import Verdict
 from nnservice.worker.channels import Channel, PipelinedChannel, SerialChannel
 from nnservice.worker.loop import Loop
 from nnservice.worker.service import ModelService
@@ -24,11 +24,11 @@ from nnservice.worker.threads import Level
 
 class Controller:
     def __init__(
-        self, daemon: socket.socket, session: Session, batcher: Batcher | None, load: pb.Load, words: memoryview
+        self, daemon: socket.socket, session: Session, verdict: Verdict, load: pb.Load, words: memoryview
     ) -> None:
         self._daemon, self._session, self._load, self._words = daemon, session, load, words
-        self._loop = Loop()
-        self._service = ModelService(session, batcher, load, words, self._loop, self._report)
+        self._verdict, self._loop = verdict, Loop()
+        self._service = ModelService(session, verdict.batcher(load), load, words, self._loop, self._report)
         self._channels: dict[int, Channel] = {}
         self._draining = self._exporting = self._garbage = False
         self._loop.watch(daemon.fileno(), select.EPOLLIN, lambda: self._obey(*packets.receive(daemon, pb.Command)))
@@ -115,6 +115,7 @@ class Controller:
         files = {}
         with contextlib.suppress(Error, OSError, MemoryError):  # the daemon then stores the source
             files = dict(self._session.export() or {})
+            files |= self._verdict.export() if files else {}
         try:
             exported = pb.Report.Export(files=list(files))
             packets.send(self._daemon, pb.Report(exported=exported), [file.fd for file in files.values()])

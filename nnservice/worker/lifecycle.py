@@ -15,7 +15,7 @@ from nnservice.engines import Session
 from nnservice.memory.sealed import Files, SealedFile
 from nnservice.v1 import service_pb2
 from nnservice.v1 import worker_pb2 as pb
-from nnservice.worker.batching import create_batcher
+from nnservice.worker.batching import judge
 from nnservice.worker.control import Controller
 from nnservice.worker.tuner import max_threads
 
@@ -35,13 +35,13 @@ def live(control_fd: int, stats_fd: int, *unused: int) -> None:
             return
         opener = engines.open_compiled if load.purpose == pb.Load.PURPOSE_COMPILED else engines.open_model
         session = opener(files, _options(load))
-        batcher, warnings = create_batcher(session, load.options, files)
-        controller = Controller(control, session, batcher, load, words)
+        verdict = judge(session, load, files)
+        controller = Controller(control, session, verdict, load, words)
     except Exception as error:
         packets.send(control, pb.Report(failed=pack_error(error)))
         return
     gc.freeze()
-    _report_loaded(control, _describe(session, warnings).SerializeToString())
+    _report_loaded(control, _describe(session, verdict.warnings).SerializeToString())
     controller.run()
 
 
@@ -78,7 +78,7 @@ def _options(load: pb.Load) -> engines.Options:
     )
 
 
-def _describe(session: Session, warnings: list[str]) -> service_pb2.ModelInfo:
+def _describe(session: Session, warnings: tuple[str, ...]) -> service_pb2.ModelInfo:
     return service_pb2.ModelInfo(
         inputs=[spec.pack() for spec in session.inputs],
         outputs=[spec.pack() for spec in session.outputs],

@@ -194,7 +194,6 @@ def test_a_model_is_a_path_bytes_or_a_proto(any_client, tmp_path):
         (graphs.add(), {"state": {"x": 1}}, errors.InvalidArgument, "state"),
         (graphs.add(), {"priority": "top"}, errors.InvalidArgument, "low, medium, high"),
         (graphs.add(), {"cache_token": b"short"}, errors.InvalidArgument, "32 bytes, not 5"),
-        (graphs.add(shape="3"), {"max_batch": 4}, errors.InvalidArgument, "free first axis"),
     ],
     ids=lambda value: "model" if isinstance(value, onnx.ModelProto | bytes) else None,
 )

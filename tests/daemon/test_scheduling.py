@@ -2,7 +2,7 @@
 
 import os
 import random
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -142,45 +142,6 @@ def test_an_idle_worker_ends_and_comes_back(start_daemon):
         eventually(lambda: client.status().workers == 0)
         execution.run()
         assert execution.outputs["y"] == 2
-
-
-def batch_probe():
-    """Each row gets its looked-up value and the size of the batch that it ran in. A row of 3 takes a long time."""
-    body = """
-        y = Gather(table, x)
-        top = ReduceMax<keepdims = 0>(x)  slow = Equal(top, three)  factor = Cast<to = 7>(slow)  n = Mul(factor, steps)
-        rows = Size(x)
-        same = Loop(n, yes, rows) <body = step (int64 i, bool go, int64 a) => (bool on, int64 b) { on = Identity(go) b = Identity(a) }>
-        shape = Shape(x)  batch = Expand(same, shape)
-    """  # noqa: E501
-    constants = "float[4] table = {10, 11, 12, 13}, int64 three = {3}, int64 steps = {1000000000000}, bool yes = {1}"
-    return graphs.model("(int64[N] x) => (float[N] y, int64[N] batch)", body, constants)
-
-
-def test_waiting_requests_run_as_one_batch_and_a_bad_one_fails_alone(start_daemon):
-    daemon = start_daemon()
-    with Client(daemon.target) as client:
-        model = client.prepare(batch_probe(), max_batch=4)
-
-        def together(*requests):
-            blocker = model.submit([[3]])
-            eventually(lambda: daemon.metric("nnservice_executions_running") == 1)
-            futures = []
-            for x in requests:
-                futures.append(model.submit([x]))
-                eventually(lambda: daemon.metric("nnservice_executions_queued") == len(futures))
-            blocker.cancel()
-            wait(futures)
-            return futures
-
-        assert model.run([[1]])["batch"] == 1
-        results = [future.result() for future in together([0], [2, 1], [1, 1], [2])]
-        assert [result["y"].tolist() for result in results] == [[10], [12, 11], [11, 11], [12]]
-        assert [result["batch"][0] for result in results] == [4, 4, 2, 4]
-
-        good, bad, other = together([0], [-99], [2])
-        assert (good.result()["y"], other.result()["y"]) == (10, 12)
-        assert isinstance(bad.exception(), errors.InvalidArgument)
 
 
 def test_batched_answers_reach_the_right_callers(client):

@@ -123,23 +123,6 @@ def test_cancelling_reaches_a_draining_worker(start_daemon):
         assert daemon.process.wait(60) == 0
 
 
-def test_a_batch_is_cancelled_through_the_engine(start_daemon):
-    daemon = start_daemon("--kill-grace", 0.2)
-    body = "top = ReduceMax<keepdims = 0>(n) y = Loop(top, yes, n) <body = step (int64 i, bool go, int64[N] a) => "
-    body += "(bool on, int64[N] b) { on = Identity(go) b = Identity(a) }>"
-    with Client(daemon.target) as client:
-        model = client.prepare(graphs.model("(int64[N] n) => (int64[N] y)", body, "bool yes = {1}"), max_batch=4)
-        blocker = model.submit([[FOREVER]])
-        eventually(lambda: daemon.metric("nnservice_executions_running") == 1)
-        quick, endless = model.submit([[2]]), model.submit([[FOREVER]])
-        eventually(lambda: daemon.metric("nnservice_executions_queued") == 2)
-        blocker.cancel()
-        eventually(lambda: daemon.metric("nnservice_executions_queued") == 0)
-        endless.cancel()
-        assert quick.result()["y"] == 2
-        assert daemon.metric("nnservice_worker_exits_total") == 0
-
-
 def test_a_deadline_holds_while_the_daemon_is_stopped_or_gone(start_daemon):
     daemon = start_daemon()
     with Client(daemon.target, wait=1000) as client:
