@@ -5,25 +5,24 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from nnservice.cli import bench_measure, printable
+from nnservice.cli import bench_inputs, bench_measure, printable
 from nnservice.cli.connection import add_target, connect
+from nnservice.cli.isolated import in_child
 from nnservice.cli.run import read_inputs
 from nnservice.client import Client
-from nnservice.client.casting import cast
 from nnservice.client.model import PreparedModel
 from nnservice.client.source import Snapshot
-from nnservice.errors import InvalidArgument, ResourceExhausted
-from nnservice.model.signature import TensorSpec
-from nnservice.numerics.elements import Array, ElementType, Shape, native
-from nnservice.numerics.samples import generate
+from nnservice.errors import InvalidArgument, UnknownModel
+from nnservice.numerics.elements import Array
 
 _MAX_CLIENTS = 256
-_MAX_GENERATED_BYTES = 1 << 31
+_TRIAL_OPTIONS = ("max_batch", "pad", "tolerance")
+_OPTIONS = ("engine", "device", "precision", "threads", "signature", *_TRIAL_OPTIONS)
 _PROFILED_RUNS = 5
 _COSTLIEST = 8
 
@@ -35,20 +34,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--shape",
         action="append",
         default=[],
-        type=_shape,
+        type=bench_inputs.parse_shape,
         metavar="NAME=SIZE",
-        help="a generated input's shape (x=1x3x224x224) or a named axis's size (batch=8); open axes are 1 otherwise",
+        help="a generated input's shape (x=1x3x224x224) or a named axis's size (batch=8, or a range such as "
+        "sequence_length=4..32); open axes are 1 otherwise",
     )
     parser.add_argument("--engine", help="onnxruntime, openvino, litert, reference or auto")
     parser.add_argument("--device", help="one of the engine's devices")
     parser.add_argument("--precision", choices=["bf16"], help="also reports the error against float32")
     parser.add_argument("--threads", type=int, help="threads for each request (default: the worker chooses)")
     parser.add_argument("--max-batch", type=int, metavar="ROWS", help="join waiting requests, up to this many rows")
+    parser.add_argument("--pad", type=_pad, metavar="auto|NAME=VALUE,...", help="join requests of mixed lengths too")
+    parser.add_argument("--tolerance", type=float, help="let --engine auto take bfloat16; needs files of real inputs")
+    parser.add_argument("--signature", help="of a .tflite model; `inspect` lists them")
     parser.add_argument(
         "--concurrency", type=_clients, default=[1, 2, 4], metavar="N,...", help="numbers of clients (default: 1,2,4)"
     )
     parser.add_argument("--seconds", type=_seconds, default=1.0, help="for each measurement (default: 1)")
-    parser.add_argument("--copy", action="store_true", help="time `run`, which copies tensors, instead of `bind`")
+    parser.add_argument(
+        "--copy", action="store_true", help="time `run`, which copies tensors, instead of `bind`; a range implies it"
+    )
     parser.add_argument(
         "--profile",
         nargs="?",
@@ -61,10 +66,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target(parser)
 
 
-def _shape(text: str) -> tuple[str, Shape]:
-    if not (found := re.fullmatch(r"(.+)=(\d{1,12}(?:[x,]\d{1,12})*)", text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not like x=1x3x224x224 or batch=8")
-    return found[1], tuple(map(int, re.split("[x,]", found[2])))
+def _pad(text: str) -> str | dict[str, float]:
+    try:
+        return (
+            text if text == "auto" else {name: float(value) for name, value in (p.split("=") for p in text.split(","))}
+        )
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not auto, or a list like input_ids=0,attention_mask=0") from None
 
 
 def _clients(text: str) -> list[int]:
@@ -81,23 +89,26 @@ def _seconds(text: str) -> float:
 
 def main(args: argparse.Namespace) -> int:
     with connect(args) as client:
-        model, inputs = _prepare(client, args)
+        model, requests = _prepare(client, args)
+        inputs, copy = requests[len(requests) // 2], args.copy or len(requests) > 1
         outputs = model.run(inputs)
         bench_measure.sample(lambda: model.run(inputs), args.seconds / 2)
         report: dict[str, Any] = {
             "engine": model.engine,
             "engine_reason": model.engine_reason,
+            "warnings": list(model.warnings),
             "shared_memory": client.shared_memory,
-            "call": "run" if args.copy else "bind",
-            "inputs": {name: f"{ElementType.of(x.dtype)}{list(x.shape)}" for name, x in inputs.items()},
-            "load": [bench_measure.under_load(model, inputs, n, args.seconds, args.copy) for n in args.concurrency],
-            "breakdown_us": bench_measure.breakdown(model, inputs, args.seconds / 2, args.copy),
+            "call": "run" if copy else "bind",
+            "inputs": bench_inputs.describe(requests, model.inputs),
+            "load": [bench_measure.under_load(model, requests, n, args.seconds, copy) for n in args.concurrency],
+            "breakdown_us": bench_measure.breakdown(model, inputs, args.seconds / 2, copy),
         }
         if args.precision:
-            exact = client.prepare(args.model, engine=model.engine, threads=args.threads)
+            options: dict[str, Any] = {**_options(args), "engine": model.engine, "precision": None}
+            exact = client.prepare(args.model, **options)
             report["float32"] = {
                 "errors": {name: bench_measure.error(outputs[name], y) for name, y in exact.run(inputs).items()},
-                "load": bench_measure.under_load(exact, inputs, args.concurrency[0], args.seconds, args.copy),
+                "load": bench_measure.under_load(exact, requests, args.concurrency[0], args.seconds, copy),
             }
         if args.profile:
             report["profile_us"] = _profile(args, model, inputs)
@@ -105,58 +116,52 @@ def main(args: argparse.Namespace) -> int:
     return 0
 
 
-def _prepare(client: Client, args: argparse.Namespace) -> tuple[PreparedModel, dict[str, Array]]:
-    options = {name: getattr(args, name) for name in ("engine", "device", "precision", "threads", "max_batch")}
-    if args.target and not Path(args.model).exists() and args.model in (m.name for m in client.status().models):
-        if given := [name for name, value in {**options, "profile": args.profile}.items() if value is not None]:
+def _options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in _OPTIONS if (value := getattr(args, name)) is not None}
+
+
+def _prepare(client: Client, args: argparse.Namespace) -> tuple[PreparedModel, list[dict[str, Array]]]:
+    options, is_served = _options(args), args.target and not Path(args.model).exists()
+    # The trials at prepare should see the inputs that are timed, and only a prepared model says what those are.
+    has_trial = args.engine == "auto" or (args.max_batch and (args.inputs or args.shape))
+    if args.tolerance and not args.inputs:
+        raise InvalidArgument("--tolerance needs files of real inputs: generated ones say nothing about the error")
+    if is_served:
+        model = _find(client, args.model)
+        if given := [*options, *["profile"] * bool(args.profile)]:
             raise InvalidArgument(f"--{given[0].replace('_', '-')} needs the model's file, not its name in --models")
-        model = client.model(args.model)
+    elif has_trial:
+        plain = {name: value for name, value in options.items() if name not in _TRIAL_OPTIONS and value != "auto"}
+        model = client.prepare(args.model, **plain)
     else:
-        # The trial of "auto" should see the inputs that are timed, and only a prepared model says what those are.
-        model = client.prepare(args.model, **(options | {"engine": None} if args.engine == "auto" else options))
-    inputs = _complete(read_inputs(args.inputs, model.inputs), model.inputs, dict(args.shape))
-    if args.engine == "auto":
+        model = client.prepare(args.model, **options)
+    requests = bench_inputs.make_requests(read_inputs(args.inputs, model.inputs), model.inputs, dict(args.shape))
+    if has_trial:
         model.close()
-        model = client.prepare(args.model, samples=inputs, **options)
-    return model, inputs
+        model = client.prepare(args.model, samples=requests[len(requests) // 2], **options)
+    return model, requests
 
 
-def _complete(given: dict[str, Array], specs: Sequence[TensorSpec], sizes: Mapping[str, Shape]) -> dict[str, Array]:
-    """Generate the inputs that are missing. Named axes take their sizes from the other inputs."""
-    names = [spec.name for spec in specs]
-    axes = dict.fromkeys((axis for spec in specs for axis in spec.shape or () if isinstance(axis, str) and axis), 1)
-    for name, size in sizes.items():
-        if name in given or not (name in names or (name in axes and len(size) == 1)):
-            choices = f"the inputs to generate are {[n for n in names if n not in given]}, and the axes {list(axes)}"
-            raise InvalidArgument(f"--shape cannot set {name!r} to {list(size)}: {choices}")
-    shapes = {**sizes, **{name: array.shape for name, array in given.items()}}
-    for spec in specs:
-        pairs = zip(spec.shape or (), shapes.get(spec.name, ()), strict=False)
-        axes |= {axis: extent for axis, extent in pairs if isinstance(axis, str) and axis}
-    axes |= {name: size[0] for name, size in sizes.items() if name not in names}
-    inputs = dict(given)
-    for spec in specs:
-        if spec.name in given:
-            inputs[spec.name] = native(cast(given[spec.name], spec.type, f"input {spec.name!r}"))
-        elif spec.name in shapes or not spec.optional:
-            if spec.shape is None and spec.name not in shapes:
-                raise InvalidArgument(f"input {spec.name!r} has no known rank; give a file for it, or its --shape")
-            guess = tuple(axes.get(axis, 1) if isinstance(axis, str) else axis for axis in spec.shape or ())
-            shape = spec.check_shape(shapes.get(spec.name, guess))
-            if spec.type.nbytes([max(1, extent) for extent in shape]) > _MAX_GENERATED_BYTES:
-                raise ResourceExhausted(f"input {spec.name!r} of shape {list(shape)} is too large to generate")
-            inputs[spec.name] = generate(spec.type, shape)
-    return inputs
+def _find(client: Client, name: str) -> PreparedModel:
+    try:
+        return client.model(name)
+    except UnknownModel:
+        raise InvalidArgument(f"{name!r} is neither a file nor the name of a model that the daemon serves") from None
+
+
+def _trace(path: str, inputs: Mapping[str, Array], options: dict[str, Any]) -> list[dict[str, Any]]:
+    """This runs in a child process, and only that imports an engine."""
+    from nnservice.engines import Options, open_model
+
+    with closing(Snapshot(path)) as snapshot:
+        session = snapshot.complete(lambda files: open_model(files, Options(**options)))
+        return session.profile([inputs.get(spec.name) for spec in session.inputs], _PROFILED_RUNS)
 
 
 def _profile(args: argparse.Namespace, model: PreparedModel, inputs: Mapping[str, Array]) -> dict[str, float]:
     """Write the trace, and return each kind of operation's time in one run, the costliest first."""
-    from nnservice.engines import Options, open_model  # only this needs an engine in the command's own process
-
-    options = Options(model.engine, args.device or "", args.precision or "", args.threads or 1)
-    with closing(Snapshot(args.model)) as snapshot:
-        session = snapshot.complete(lambda files: open_model(files, options))
-        events = session.profile([inputs.get(spec.name) for spec in session.inputs], _PROFILED_RUNS)
+    options = {name: value for name, value in _options(args).items() if name not in _TRIAL_OPTIONS}
+    events = in_child(_trace, args.model, inputs, options | {"engine": model.engine})
     try:
         args.profile.write_text(json.dumps({"traceEvents": events}))
     except OSError as error:
@@ -172,10 +177,13 @@ def _describe(report: dict[str, Any], args: argparse.Namespace) -> list[str]:
     way = "through shared memory" if report["shared_memory"] else "with tensors in the messages"
     lines = [f"{args.model} on {report['engine']}{reason}, by {report['call']} {way}"]
     lines += [f"  {name}: {tensor}" for name, tensor in report["inputs"].items()]
+    lines += [f"  warning: {warning}" for warning in report["warnings"]]
     times = [key for key in report["load"][0] if key.endswith("_us")]
-    lines += ["", f"{'clients':>8}{'requests/s':>13}" + "".join(f"{key[:-3] + ' µs':>13}" for key in times)]
+    titles = ["requests/s", *(f"{key[:-3]} µs" for key in times)]
+    lines += ["", f"{'clients':>8}" + "".join(f"{title:>13}" for title in titles) + "  rows in a batch"]
     for row in report["load"]:
-        lines.append(f"{row['clients']:>8}" + "".join(f"{row[key]:>13,.1f}" for key in ("per_second", *times)))
+        figures = "".join(f"{row[key]:>13,.1f}" for key in ("per_second", *times))
+        lines.append(f"{row['clients']:>8}{figures}  mean {row['mean_batch']:.1f}, at most {row['max_batch']}")
     lines += ["", "Where a lone request's time goes:", *_shares(report["breakdown_us"])]
     if exact := report.get("float32"):
         speed = report["load"][0]["per_second"] / exact["load"]["per_second"]

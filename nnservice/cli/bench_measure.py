@@ -1,5 +1,7 @@
 """The measurements behind `nnservice bench`."""
 
+import itertools
+import random
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -44,16 +46,35 @@ def sample_together(calls: Sequence[Callable[[], object]], seconds: float) -> li
             stop.set()  # or Ctrl-C, or one thread's error, would wait for the others
 
 
-def under_load(model: PreparedModel, inputs: Inputs, clients: int, seconds: float, copy: bool) -> dict[str, float]:
-    """Each client sends its next request as soon as the last is answered."""
-    with ExitStack() as stack:
-        calls: list[Callable[[], object]] = [
-            (lambda: model.run(inputs)) if copy else stack.enter_context(model.bind(inputs)).run for _ in range(clients)
-        ]
-        sample_together(calls, seconds / 4)  # opens channels, and lets the worker choose its threads for this load
-        start = time.perf_counter()
-        times = np.concatenate(sample_together(calls, seconds))
-        elapsed = time.perf_counter() - start
+def under_load(
+    model: PreparedModel, requests: Sequence[Inputs], clients: int, seconds: float, copy: bool
+) -> dict[str, float]:
+    """Each client sends its next request as soon as the last is answered. Several requests need `copy`."""
+    batches: list[int] = []
+
+    def caller(stack: ExitStack, seed: int, measure: bool) -> Callable[[], object]:
+        order = itertools.cycle(random.Random(seed).sample(requests, len(requests)))
+        execution = None if copy else stack.enter_context(model.bind(requests[0], measure=measure))
+        run = execution.run if execution else lambda: model.run(next(order), measure=measure)
+
+        def run_and_count() -> None:
+            run()
+            timing = (execution or model).timing
+            assert timing is not None
+            batches.append(timing.batch_rows)
+
+        return run_and_count if measure else run
+
+    def load(duration: float, measure: bool) -> tuple[Array, float]:
+        with ExitStack() as stack:
+            calls = [caller(stack, seed, measure) for seed in range(clients)]
+            sample_together(calls, seconds / 4)  # opens channels, and lets the worker adapt to this load
+            batches.clear()
+            start = time.perf_counter()
+            return np.concatenate(sample_together(calls, duration)), time.perf_counter() - start
+
+    times, elapsed = load(seconds, False)
+    load(seconds / 4, True)  # apart, because measuring costs a few µs
     latencies = {f"p{share}_us": float(np.percentile(times, share)) * 1e6 for share in PERCENTILES}
     return {
         "clients": clients,
@@ -61,6 +82,8 @@ def under_load(model: PreparedModel, inputs: Inputs, clients: int, seconds: floa
         "per_second": times.size / elapsed,
         **latencies,
         "max_us": times.max() * 1e6,
+        "mean_batch": float(np.mean(batches)),  # over requests: the batch that an average one was part of
+        "max_batch": max(batches),
     }
 
 

@@ -6,6 +6,7 @@ import pytest
 from onnx import TensorProto, helper
 
 from nnservice.cli import bench_measure, main
+from tests.daemons import eventually
 from tests.numerics import graphs
 
 
@@ -18,8 +19,8 @@ def bench(daemon, tmp_path, monkeypatch, capsys):
     onnx.save(graphs.model(nodes, inputs, {"y": (TensorProto.FLOAT, ["rows", 3])}), "product.onnx")
     np.save("a.npy", np.ones((2, 5)))
 
-    def run(arguments="", target=daemon.target):
-        status = main(["bench", "product.onnx", "--target", target, "--seconds", "0.02", *arguments.split()])
+    def run(arguments="", target=daemon.target, model="product.onnx"):
+        status = main(["bench", model, "--target", target, "--seconds", "0.02", *arguments.split()])
         out, err = capsys.readouterr()
         return err if status else json.loads(out) if "--json" in arguments else out
 
@@ -65,6 +66,8 @@ def test_generated_inputs_fit_the_given_ones(bench, arguments, a, b):
         ("--shape b=2x4", "'b'"),
         ("--shape a=999999999x999999999", "too large to generate"),
         ("c=a.npy", "'c'"),
+        ("--engine auto --tolerance 0.01", "real inputs"),
+        ("--max-batch 4 --pad c=0", "no input 'c'"),
         ("--profile absent/trace.json", "cannot write"),
     ],
 )
@@ -72,10 +75,35 @@ def test_mistakes_are_named(bench, arguments, message):
     assert message in bench(arguments)
 
 
-@pytest.mark.parametrize("arguments", ["--concurrency 0", "--concurrency 1,", "--seconds nan", "--shape a"])
+@pytest.mark.parametrize(
+    "arguments", ["--concurrency 0", "--concurrency 1,", "--seconds nan", "--shape a", "--shape rows=5..2", "--pad a"]
+)
 def test_senseless_flags_are_usage_errors(bench, arguments):
     with pytest.raises(SystemExit, match="2"):
         bench(arguments)
+
+
+def test_a_range_of_lengths_is_sent_in_batches(bench):
+    report = bench("--json --shape inner=4..32 --shape rows=2 --max-batch 8 --concurrency 1,8")
+
+    assert report["inputs"] == {"a": "float32[2, 4..32]", "b": "float32[4..32, 3]"}
+    assert (report["call"], report["warnings"]) == ("run", [])
+    alone, together = report["load"]
+    assert alone["mean_batch"] == alone["max_batch"] == 2
+    assert 2 <= together["mean_batch"] <= together["max_batch"] <= 8
+
+
+def test_a_served_model_is_timed_by_name_with_its_own_settings(bench, start_daemon, tmp_path):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "product.onnx").rename(tmp_path / "models" / "product.onnx")
+    (tmp_path / "models" / "product.toml").write_text("max_batch = 8")
+    daemon = start_daemon("--models", tmp_path / "models")
+    eventually(lambda: daemon.status().ready)
+
+    for target in (daemon.target, daemon.tcp_target):
+        assert "mean 3.0, at most 3" in bench("--shape rows=3 --concurrency 1", target, "product")
+    assert "needs the model's file" in bench("--max-batch 4", daemon.target, "product")
+    assert "neither a file nor" in bench("", daemon.target, "absent")
 
 
 def test_the_profile_is_a_trace_of_the_operations(bench, tmp_path):
