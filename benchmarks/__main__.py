@@ -13,20 +13,22 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import interfaces, latency, load, report, resources, workloads
+from benchmarks import interfaces, latency, load, report, resources, serving, workloads
 from benchmarks.contenders import Arena, cores
+from benchmarks.servers import Triton
 
 SECTIONS = {
     section.__name__: section
     for section in (
         resources.footprint,  # first: later, this process would share the engines' pages and lower the daemon's PSS
+        serving.throughput,
+        serving.one_at_a_time,
         latency.overhead,
         latency.models,
         latency.networks,
         latency.untuned,
         latency.bf16,
         interfaces.interfaces,
-        load.batching,
         load.crowd,
         load.neighbours,
         resources.prepare,
@@ -73,6 +75,8 @@ def main() -> int:
         parser.error(f"no section is named {', '.join(sorted(unknown))}; there are {', '.join(SECTIONS)}")
     if not workloads.RESNET.path.exists():
         parser.error("the models and peer servers are missing; run `python -m benchmarks.setup` first")
+    if not Triton.PROGRAM:
+        parser.error("there is no Triton to compare with; set TRITONSERVER, as docs/performance.md says")
     for thread in os.listdir("/proc/self/task"):
         os.sched_setaffinity(int(thread), sorted(os.sched_getaffinity(0))[: args.cores])
 

@@ -1,4 +1,4 @@
-"""The engines, called directly. The peer servers load this file too, so it imports nothing of ours.
+"""The engines, called directly. MLServer loads this file too, so it imports nothing of ours.
 
 Each is exact, as ours are: OpenVINO stays in float32, and ONNX Runtime's 8-bit kernels do not saturate. `run` takes
 and returns lists of arrays, as a server must; `bind` gives the cheapest call that repeats one request.
@@ -7,8 +7,6 @@ and returns lists of arrays, as a server must; `bind` gives the cheapest call th
 import functools
 import os
 import sys
-
-import numpy as np
 
 # Both would otherwise report their use over the network.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -87,12 +85,3 @@ def save_ir(path, shapes, xml):
     model = openvino.Core().read_model(path)
     model.reshape(dict(enumerate(shapes)))
     openvino.save_model(model, xml, compress_to_fp16=False)
-
-
-def run_batch(engine, requests):
-    """Run the requests that a server's batcher gathered, as one."""
-    if len(requests) == 1:
-        return [engine.run(requests[0])]
-    outputs = engine.run([np.concatenate(arrays) for arrays in zip(*requests, strict=True)])
-    ends = np.cumsum([len(request[0]) for request in requests[:-1]])
-    return list(zip(*(np.split(output, ends) for output in outputs), strict=True))

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
+import onnx
 import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype, shared_memory
 
@@ -106,9 +107,6 @@ class Field(ExitStack):
         self.check(model.run(self.work.inputs).values())
         return functools.partial(model.run, self.work.inputs)
 
-    def serve(self, server: Triton | MLServer, setting: Setting, **options) -> str:
-        return self.enter_context(server.serve(self.work.path, setting, self.inputs, self.outputs, **options))
-
     def inline(self, server: Server, name: str, inputs: Iterable[str] = (), outputs: Iterable[str] = ()) -> Call:
         """The stock tritonclient, from arrays to arrays."""
         client, wanted = self.enter_context(triton.InferenceServerClient(server.address)), list(outputs or self.outputs)
@@ -154,17 +152,19 @@ class Field(ExitStack):
         return region
 
     def peers(self, bare_times: Mapping[Setting, float], mlserver: bool = True) -> dict[str, Call]:
-        """Triton and MLServer at their best: on the fastest engine, and then with whichever threads suit them."""
-        best = min(bare_times, key=bare_times.__getitem__)
-        single = min((setting for setting in bare_times if setting.threads == 1), key=bare_times.__getitem__)
-        # Threads that barely help a bare engine can lose in a server, which needs a core for itself.
-        settings = {best} if bare_times[best] < 0.7 * bare_times[single] else {best, single}
-        arena = self.arena
-        names = [self.serve(arena.triton, setting) for setting in settings]
-        options = {
-            "Triton, shared memory": [self.shared(arena.triton, name) for name in names],
-            "Triton, inline": [self.inline(arena.triton, name) for name in names],
-        }
+        """Triton and MLServer, with the threads that suit them. MLServer gets the engine that is fastest here."""
+        arena, options = self.arena, {}
+        if Triton.PROGRAM and self.work.path.suffix == ".onnx":
+            graph = onnx.load(self.work.path).graph
+            tensors = [[tensor.name for tensor in side] for side in (graph.input, graph.output)]
+            names = [self.enter_context(arena.triton.serve(self.work.path, threads)) for threads in {1, cores()}]
+            options["Triton, shared memory"] = [self.shared(arena.triton, name, *tensors) for name in names]
+            options["Triton, inline"] = [self.inline(arena.triton, name, *tensors) for name in names]
         if mlserver:
-            options["MLServer"] = [self.inline(arena.mlserver, self.serve(arena.mlserver, each)) for each in settings]
+            best = min(bare_times, key=bare_times.__getitem__)
+            single = min((setting for setting in bare_times if setting.threads == 1), key=bare_times.__getitem__)
+            # Threads that barely help a bare engine can lose in a server, which needs a core for itself.
+            settings = {best} if bare_times[best] < 0.7 * bare_times[single] else {best, single}
+            names = [self.enter_context(arena.mlserver.serve(self.work.path, each)) for each in settings]
+            options["MLServer"] = [self.inline(arena.mlserver, name) for name in names]
         return {title: calls[timing.fastest(dict(enumerate(calls)))] for title, calls in options.items()}

@@ -33,11 +33,10 @@ def race(arena: Arena, results: Results, work: Workload, mlserver: bool = True) 
     row = {"µs": work.title, "fastest engine": str(best), "in process": micro(bare_times[best])}
     row |= {"auto chose": auto.engine} | {key: micro(times[key]) for key in sorted(times, key=_column)}
     results.rows.append(row)
-    times["in process"], times["Triton"] = (
-        bare_times[best],
-        min(times["Triton, shared memory"], times["Triton, inline"]),
-    )
-    times["best server"] = min(times["Triton"], times.get("MLServer", np.inf))
+    times["in process"] = bare_times[best]
+    if "Triton, inline" in times:
+        times["Triton"] = min(times["Triton, shared memory"], times["Triton, inline"])
+    times["best server"] = min(times.get("Triton", np.inf), times.get("MLServer", np.inf))
     if work.twin:
         times["LiteRT"] = min(time for setting, time in bare_times.items() if setting.engine == "litert")
     results.chart[work.title] = {key: times[key] for key in ("in process", *CHARTED) if key in times}

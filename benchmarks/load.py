@@ -1,4 +1,4 @@
-"""Sections on sharing the cores: with other clients, other models and other processes."""
+"""Sections on sharing the cores: with other models and other processes."""
 
 import functools
 from contextlib import ExitStack
@@ -8,47 +8,12 @@ import numpy as np
 from benchmarks import timing, workloads
 from benchmarks.contenders import Arena, Field, cores
 from benchmarks.report import Results, micro
-from benchmarks.servers import Setting
-
-CLIENTS = 8
 
 
 def _throughputs(groups: dict[str, list[timing.Call]], seconds: float, rounds: int) -> dict[str, np.ndarray]:
     """The median rate of each call, with the groups taking turns after one turn of warming up."""
     turns = [{title: timing.rates(calls, seconds) for title, calls in groups.items()} for _ in range(rounds + 1)]
     return {title: np.median([turn[title] for turn in turns[1:]], axis=0) for title in groups}
-
-
-def batching(arena: Arena, results: Results) -> None:
-    """Eight clients that send short MiniLM requests."""
-    with Field(arena, workloads.SHORT_MINILM) as field:
-        groups = {}
-        for engine, options in (("default", {}), ("auto", {"engine": "auto"})):
-            for batched, more in (("unbatched", {}), ("batched", {"max_batch": CLIENTS})):
-                model = field.prepare(**options, **more)
-                groups[f"nnservice, {engine} engine, {batched}"] = [field.run(model) for _ in range(CLIENTS)]
-        batch = workloads.Workload("a batch", field.work.path, workloads.tokens(CLIENTS, 8))
-        with Field(arena, batch) as batched_field:
-            bare = timing.medians(batched_field.in_process(), seconds=0.2)
-        engine = (best := min(bare, key=bare.__getitem__)).engine
-        triton = {}
-        for instances, threads, delay in ((1, cores(), 0), (1, cores(), 2000), (cores(), 1, 2000)):
-            more = f"dynamic_batching {{ max_queue_delay_microseconds: {delay} }}"
-            more += f" instance_group {{ count: {instances} kind: KIND_CPU }}"
-            setting = Setting(engine, threads)
-            name = field.serve(arena.triton, setting, max_batch=CLIENTS, more=more)
-            title = f"Triton's batcher, {instances} of {setting}, waiting {delay} µs"
-            triton[title] = [field.inline(arena.triton, name) for _ in range(CLIENTS)]
-        rates = {title: rate.sum() for title, rate in _throughputs(groups | triton, 0.5, 5).items()}
-    rates[f"no server: full batches on {best} in process"] = CLIENTS / bare[best]
-    results.rows += [{"Server": title, "Requests a second": f"{rate:,.0f}"} for title, rate in rates.items()]
-    ours, work = rates["nnservice, auto engine, batched"], f"{CLIENTS} clients, 8-token MiniLM, batching on"
-    for factor, whom, theirs in (
-        (2, "our unbatched throughput", rates["nnservice, auto engine, unbatched"]),
-        (1, "Triton with its batcher", max(rates[title] for title in triton)),
-    ):
-        figure = f"{ours / theirs:.2f}x: {ours:,.0f} a second against {theirs:,.0f}"
-        results.target(work, figure, f"{factor}x {whom}", ours >= factor * theirs)
 
 
 def crowd(arena: Arena, results: Results) -> None:

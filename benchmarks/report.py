@@ -12,7 +12,7 @@ from matplotlib.ticker import NullFormatter
 CHARTED = {
     "bind, auto": ("nnservice, bind, engine=auto", "#0072b2", "o"),
     "bind, default": ("nnservice, bind, default engine", "#56b4e9", "D"),
-    "Triton": ("Triton (Python backend)", "#e69f00", "s"),
+    "Triton": ("Triton, C++ backend", "#e69f00", "s"),
     "MLServer": ("MLServer", "#cc79a7", "^"),
 }
 

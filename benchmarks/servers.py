@@ -8,14 +8,13 @@ import signal
 import socket
 import subprocess
 import sys
-import sysconfig
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
+import onnx
 from tritonclient.grpc import InferenceServerClient
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
@@ -87,54 +86,51 @@ class Server:
 class Daemon(Server):
     def __init__(self, home: Path, *flags: object) -> None:
         super().__init__(home)
+        self.http_address = self.address
         self.target = f"unix:{home / 'nn.sock'}"
         listeners = ["--socket", home / "nn.sock", "--listen", self.address]
         self.start([sys.executable, "-m", "nnservice", "serve", *listeners, *flags], {})
 
-    def serve(self, path: Path):
+    def serve(self, path: Path, settings: str = ""):
         name = f"model{next(_numbers)}"
+        (self.models / f"{name}.toml").write_text(settings)
         shutil.copyfile(path, self.models / f"{name}{path.suffix}")
         return self.loaded(name)
 
 
 class Triton(Server):
-    def __init__(self, home: Path) -> None:
-        super().__init__(home)
-        (self.packages,) = (TESTBEDS / "triton").glob("lib/*/site-packages")
-        root = self.packages / "pytriton" / "tritonserver"
-        command = [root / "bin" / "tritonserver", "--backend-directory", root / "backends"]
-        command += ["--model-repository", self.models, "--model-control-mode=explicit", "--exit-timeout-secs=2"]
-        command += ["--grpc-address=127.0.0.1", f"--grpc-port={self.port}"]
-        command += ["--allow-http=false", "--allow-metrics=false", "--log-info=false"]
-        libraries = f"{sysconfig.get_config_var('LIBDIR')}:{self.packages / 'nvidia_pytriton.libs'}"
-        self.start(command, {"LD_LIBRARY_PATH": libraries, "PYTHONHOME": sys.base_prefix})
+    """Triton with its C++ ONNX Runtime backend. The variable TRITONSERVER names the program."""
 
-    def serve(
-        self,
-        path: Path,
-        setting: Setting,
-        inputs: Mapping[str, np.ndarray],
-        outputs: Mapping[str, np.ndarray],
-        max_batch: int = 0,
-        more: str = "",
-    ):
-        """Load a model whose tensors are like these. `more` is added to its configuration."""
+    PROGRAM = os.environ.get("TRITONSERVER")
+
+    def __init__(self, home: Path, *flags: object) -> None:
+        super().__init__(home)
+        if not self.PROGRAM:
+            raise RuntimeError("there is no Triton to compare with; set TRITONSERVER")
+        self.http_address = f"127.0.0.1:{(http_port := free_port())}"
+        command = [self.PROGRAM, "--model-repository", self.models, "--model-control-mode=explicit"]
+        command += ["--grpc-address=127.0.0.1", f"--grpc-port={self.port}"]
+        command += ["--http-address=127.0.0.1", f"--http-port={http_port}"]
+        self.start([*command, "--allow-metrics=false", "--log-info=false", "--exit-timeout-secs=2", *flags], {})
+
+    def serve(self, path: Path, threads: int = 1, instances: int = 1, max_batch: int = 0, delay: int = 0):
+        """Load an ONNX file. With `max_batch`, its dynamic batcher waits up to `delay` microseconds."""
         name = f"model{next(_numbers)}"
         version = self.models / name / "1"
         version.mkdir(parents=True)
-        shutil.copy(HERE / "served" / "triton_model.py", version / "model.py")
-        settings = {
-            "sys_path": [str(HERE), str(self.packages)],
-            "engine": {"path": str(path), **setting._asdict()},
-            "inputs": list(inputs),
-            "outputs": list(outputs),
-        }
-        (version / "settings.json").write_text(json.dumps(settings))
-        lines = ['backend: "python"', f"max_batch_size: {max_batch}", more]
-        for role, tensors in (("input", inputs), ("output", outputs)):
-            for tensor, array in tensors.items():
-                kind, dims = np_to_triton_dtype(array.dtype), list(array.shape[1:] if max_batch else array.shape)
-                lines.append(f'{role} {{ name: "{tensor}" data_type: TYPE_{kind} dims: {dims} }}')
+        (version / "model.onnx").symlink_to(path.resolve())
+        lines = [
+            f'backend: "onnxruntime" max_batch_size: {max_batch}',
+            f"instance_group {{ count: {instances} kind: KIND_CPU }}",
+            f'parameters {{ key: "intra_op_thread_count" value {{ string_value: "{threads}" }} }}',
+            f"dynamic_batching {{ max_queue_delay_microseconds: {delay} }}" if max_batch else "",
+        ]
+        graph = onnx.load(path).graph
+        for role, tensors in (("input", graph.input), ("output", graph.output)):
+            for tensor in tensors:
+                kind = np_to_triton_dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.type.tensor_type.elem_type))
+                dims = [extent.dim_value or -1 for extent in tensor.type.tensor_type.shape.dim][bool(max_batch) :]
+                lines.append(f'{role} {{ name: "{tensor.name}" data_type: TYPE_{kind} dims: {dims} }}')
         (version.parent / "config.pbtxt").write_text("\n".join(lines))
         return self.loaded(name)
 
@@ -155,7 +151,7 @@ class MLServer(Server):
         command = [TESTBEDS / "mlserver" / "bin" / "mlserver", "start", self.models]
         self.start(command, {"PYTHONPATH": f"{HERE}:{HERE / 'served'}"})
 
-    def serve(self, path: Path, setting: Setting, inputs: Mapping[str, np.ndarray], outputs: Mapping[str, np.ndarray]):
+    def serve(self, path: Path, setting: Setting):
         name = f"model{next(_numbers)}"
         settings = {
             "name": name,

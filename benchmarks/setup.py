@@ -1,8 +1,7 @@
-"""Install the peer servers and make the models, all under .testbeds/. What is already there is kept."""
+"""Install MLServer and make the models, all under .testbeds/. What is already there is kept."""
 
 import shutil
 import subprocess
-import sys
 import venv
 from importlib.metadata import version
 from pathlib import Path
@@ -14,10 +13,9 @@ from onnx import numpy_helper, parser
 
 from benchmarks.workloads import MODELS, TESTBEDS
 
-# The peers run the very engines that we run.
+# MLServer runs the very engines that we run.
 ENGINES = [f"{name}=={version(name)}" for name in ("onnxruntime", "openvino", "ai-edge-litert")]
 VENVS = {
-    "triton": ["nvidia-pytriton", *ENGINES],
     "mlserver": ["mlserver", *ENGINES],
     "export": ["torch==2.13.0", "transformers", "onnx"],
 }
@@ -32,6 +30,7 @@ GRAPHS = {
         {"w1": (64, 128), "b1": (128,), "w2": (128, 128), "b2": (128,), "w3": (128, 10), "b3": (10,)},
     ),
     "frame": ("(float[1, 3, 1080, 1920] x) => (float[1, 3, 1080, 1920] y) { y = Relu(x) }", {}),
+    "image": ("(float[1, 3, 224, 224] x) => (float[1, 3, 224, 224] y) { y = Relu(x) }", {}),
     "lstm": (
         """(float[steps, 1, 80] x) => (float[steps, 1, 1, 192] y, float[1, 1, 192] last) {
             y, last = LSTM <hidden_size = 192> (x, w, r)
@@ -49,19 +48,12 @@ GRAPHS = {
 }
 
 
-def install(name: str, *instead: str) -> Path:
+def install(name: str) -> Path:
     home = TESTBEDS / name
     if not (home / "bin" / "pip").exists():
         venv.create(home, with_pip=True, symlinks=True)
-    subprocess.run([home / "bin" / "python", "-m", "pip", "install", "--quiet", *(instead or VENVS[name])], check=True)
+    subprocess.run([home / "bin" / "python", "-m", "pip", "install", "--quiet", *VENVS[name]], check=True)
     return home
-
-
-def install_triton(*instead: str) -> None:
-    (server,) = install("triton", *instead).glob("lib/*/site-packages/pytriton/tritonserver")
-    stub = server / "python_backend_stubs" / "{}.{}".format(*sys.version_info) / "triton_python_backend_stub"
-    if not (server / "backends" / "python" / stub.name).exists():
-        shutil.copy(stub, server / "backends" / "python")
 
 
 def build(text: str, weights: dict[str, tuple[int, ...]]) -> onnx.ModelProto:
@@ -81,7 +73,6 @@ def main() -> None:
             shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", file), MODELS / f"{name}.onnx")
     subprocess.run([install("export") / "bin" / "python", Path(__file__).with_name("export.py"), MODELS], check=True)
     install("mlserver")
-    install_triton()
 
 
 if __name__ == "__main__":

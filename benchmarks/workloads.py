@@ -49,6 +49,7 @@ def ranked(count: int) -> list[np.ndarray]:
 
 
 MLP = Workload("small MLP", MODELS / "mlp.onnx", [normal(1, 64)])
+IMAGE = Workload("0.6 MB image", MODELS / "image.onnx", [normal(1, 3, 224, 224)])
 FRAME = Workload("25 MB frame", MODELS / "frame.onnx", [normal(1, 3, 1080, 1920)])
 RESNET = Workload("ResNet-50", MODELS / "resnet50.onnx", [normal(1, 3, 224, 224)])
 MOBILENET = Workload("MobileNetV2", MODELS / "mobilenet_v2.onnx", [normal(1, 3, 224, 224)])
