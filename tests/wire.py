@@ -75,8 +75,8 @@ class Side(contextlib.AbstractContextManager):
         fd = self.memfd(size)
         return self.call([fd], register_pool=pb.Pool(kind="ashmem", size=size)).id, mmap.mmap(fd, size)
 
-    def burst(self, model):
-        assert self.call(open_burst=side_pb2.OpenBurst(model=model)).id
+    def burst(self, model, **fields):
+        assert self.call(open_burst=side_pb2.OpenBurst(model=model, **fields)).id
         channel = self.stack.enter_context(socket.socket(fileno=self.received[0]))
         channel.settimeout(60)
         greeting = ex.Result.FromString(channel.recv(4096))

@@ -149,7 +149,7 @@ class Argument(_message.Message):
     def __init__(self, location: _Optional[_Union[Location, _Mapping]] = ..., data: _Optional[bytes] = ..., streamed: _Optional[int] = ..., type: _Optional[_Union[ElementType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., conversion: _Optional[_Union[Conversion, _Mapping]] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Control(_message.Message):
-    __slots__ = ("timeout_ns", "loop_timeout_ns", "measure", "bind_only", "alone", "fenced", "deliver", "nice")
+    __slots__ = ("timeout_ns", "loop_timeout_ns", "measure", "bind_only", "alone", "fenced", "deliver", "nice", "queue_timeout_ns", "max_queue")
     TIMEOUT_NS_FIELD_NUMBER: _ClassVar[int]
     LOOP_TIMEOUT_NS_FIELD_NUMBER: _ClassVar[int]
     MEASURE_FIELD_NUMBER: _ClassVar[int]
@@ -158,6 +158,8 @@ class Control(_message.Message):
     FENCED_FIELD_NUMBER: _ClassVar[int]
     DELIVER_FIELD_NUMBER: _ClassVar[int]
     NICE_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_TIMEOUT_NS_FIELD_NUMBER: _ClassVar[int]
+    MAX_QUEUE_FIELD_NUMBER: _ClassVar[int]
     timeout_ns: int
     loop_timeout_ns: int
     measure: bool
@@ -166,7 +168,9 @@ class Control(_message.Message):
     fenced: bool
     deliver: bool
     nice: int
-    def __init__(self, timeout_ns: _Optional[int] = ..., loop_timeout_ns: _Optional[int] = ..., measure: _Optional[bool] = ..., bind_only: _Optional[bool] = ..., alone: _Optional[bool] = ..., fenced: _Optional[bool] = ..., deliver: _Optional[bool] = ..., nice: _Optional[int] = ...) -> None: ...
+    queue_timeout_ns: int
+    max_queue: int
+    def __init__(self, timeout_ns: _Optional[int] = ..., loop_timeout_ns: _Optional[int] = ..., measure: _Optional[bool] = ..., bind_only: _Optional[bool] = ..., alone: _Optional[bool] = ..., fenced: _Optional[bool] = ..., deliver: _Optional[bool] = ..., nice: _Optional[int] = ..., queue_timeout_ns: _Optional[int] = ..., max_queue: _Optional[int] = ...) -> None: ...
 
 class Execution(_message.Message):
     __slots__ = ("inputs", "outputs", "control", "doorbell", "collect", "keep_results")

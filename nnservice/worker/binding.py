@@ -29,10 +29,6 @@ class Outcome(NamedTuple):
 class Binding:
     """Jobs with the same request share one, even on different threads, unless it has private copies of inputs."""
 
-    batch_info: Any = None  # for the batcher to keep what it derives from the shapes
-    cost = 0  # how long its run is expected to take, in nanoseconds
-    last_used = 0
-
     def __init__(self, session: Session, message: bytes, find: Callable[[int], Pool], max_bytes: int) -> None:
         request = _parse(session, message)
         self._specs, self.keeps_results = session.outputs, request.keep_results
@@ -70,11 +66,15 @@ class Binding:
         """What must be called before the inputs are read."""
         self.output_steps = [*fragile, *[each.invalidate for each in wanted if each.pool.buffer]]
         """What must be called before the outputs are written."""
+        self.steps = [*self.input_steps, *self.output_steps[len(fragile) :]]
         self._to_commit = any(each.mapping.fragile or each.pool.buffer for each in wanted)
         for each in wanted if fragile else ():
             each.mapping.reserve(each.offset, each.length)
         self.runs: dict[Session, Run] = {}
         """A thread takes a run out while it uses it, and puts it back unless it was cancelled."""
+        self.batch_info: Any = None  # for the batcher to keep what it derives from the shapes
+        self.cost = 0  # how long its run is expected to take, in nanoseconds
+        self.last_used, self.reused = 0, False
         self._last = Outcome(b"", False, [((), -1)])
         self._in_place: tuple[Sequence[Array] | None, Outcome] = (None, self._last)
 

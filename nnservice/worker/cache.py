@@ -21,7 +21,7 @@ Key = tuple[int, bytes]  # a lease, and a serialised Execution
 
 
 class BindingCache:
-    """The least recently used go first. The newest stays, whatever it weighs."""
+    """The oldest goes first, unless it has been used since it was last spared. The newest stays, whatever it weighs."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -32,12 +32,10 @@ class BindingCache:
 
     def get(self, key: Key) -> Binding | None:
         """A binding that cannot be shared leaves the cache, and the caller puts it back."""
-        try:
-            self._bindings.move_to_end(key)
-            binding = self._bindings[key]
-        except KeyError:
+        if (binding := self._bindings.get(key)) is None:
             return None
         if binding.shareable:
+            binding.reused = True
             return binding
         with self._lock:
             return self._remove(key)
@@ -50,7 +48,12 @@ class BindingCache:
             while self._bindings and (
                 len(self._bindings) >= MAX_BINDINGS or self._weight + binding.weight > MAX_WEIGHT
             ):
-                self._forget(*self._bindings.popitem(last=False))
+                oldest = next(iter(self._bindings))
+                if self._bindings[oldest].reused:
+                    self._bindings[oldest].reused = False
+                    self._bindings.move_to_end(oldest)
+                else:
+                    self._remove(oldest)
             self._bindings[key] = binding
             self._weight += binding.weight
             if binding.weight > _HEAVY:
@@ -70,14 +73,11 @@ class BindingCache:
 
     def _remove(self, key: Key) -> Binding | None:
         if binding := self._bindings.pop(key, None):
-            self._forget(key, binding)
+            self._weight -= binding.weight
+            self._heavy.pop(key, None)
+            for pool in binding.pools:
+                pool.cached.discard(key)
         return binding
-
-    def _forget(self, key: Key, binding: Binding) -> None:
-        self._weight -= binding.weight
-        self._heavy.pop(key, None)
-        for pool in binding.pools:
-            pool.cached.discard(key)
 
 
 class _Kept(NamedTuple):

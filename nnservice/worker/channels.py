@@ -7,14 +7,14 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from google.protobuf.message import DecodeError
 
 from nnservice.channel import packets
 from nnservice.channel.doorbell import COLLECT_TAG, RING, STATE
 from nnservice.channel.packets import MAX_PACKET
-from nnservice.errors import Cancelled, InvalidArgument
+from nnservice.errors import Cancelled
 from nnservice.v1 import execution_pb2 as pb
 from nnservice.v1 import worker_pb2
 from nnservice.worker.job import Job
@@ -30,16 +30,15 @@ _CANCELLED = "the execution was cancelled"
 class Channel(ABC):
     """Any thread may call it. The socket closes when the last of them lets go, so its number is not reused early."""
 
-    bell: memoryview | None = None
-    """The doorbell, while its STATE says that we are watching."""
-    rings = 0
-    """The count of the last ring that was taken."""
+    serial: bool
 
     def __init__(
         self, burst: worker_pb2.Burst, peer: socket.socket, service: ModelService, closed: Callable[["Channel"], None]
     ) -> None:
         self.id, self.lease, self.relayed, self.nice = burst.id, burst.lease, burst.relayed, burst.nice
         self.fd = peer.fileno()
+        self.bell: memoryview | None = None  # the doorbell, while its STATE says that we are watching
+        self.rings = 0  # the count of the last ring that was taken
         self.jobs: dict[int, Job] = {}  # the unanswered, by id
         self._socket, self._service, self._on_closed = peer, service, closed
         weakref.finalize(self, peer.close)
@@ -90,12 +89,13 @@ class Channel(ABC):
             if self.bell is not None:
                 self.bell[STATE], self.bell = 0, None
 
-    def take_ring(self, now: int) -> None:  # noqa: B027 - only one kind has a doorbell
+    def take_ring(self, now: int) -> Iterable[Job]:
         """The doorbell's RING has changed."""
+        return ()
 
     @abstractmethod
-    def read(self, now: int) -> None:
-        """The socket is ready."""
+    def read(self, now: int) -> Iterable[Job]:
+        """The socket is ready. Returns the new jobs."""
 
     @abstractmethod
     def answer(self, job: Job, reply: bytes) -> None: ...
@@ -164,16 +164,17 @@ class Channel(ABC):
 class SerialChannel(Channel):
     """One execution at a time. A request is a packet, or a ring of the last packet's doorbell."""
 
+    serial = True
     _request = _reply = b""
     _unfenced: bytes | None = None  # a fenced request whose descriptors have not come yet
     _paused = False  # the next packet has come before the answer
 
-    def read(self, now: int) -> None:
+    def read(self, now: int) -> Iterable[Job]:
         with self._lock:
             if self.jobs:
                 self._paused = True
                 self._update()
-                return
+                return ()
             if self.bell is not None:
                 self.stop_watching()
             try:
@@ -182,24 +183,21 @@ class SerialChannel(Channel):
                 self._ended, job = True, None
                 self._update()
             if job is None:
-                return
+                return ()
             self.jobs[0] = job
-        if job.fenced and not job.fences:
-            self._service.fail(job, InvalidArgument("a fenced execution needs a descriptor to signal"))
-        else:
-            self._service.submit(job)
+            return (job,)
 
-    def take_ring(self, now: int) -> None:
+    def take_ring(self, now: int) -> Iterable[Job]:
         with self._lock:
             if self.bell is None or self.jobs:
-                return
+                return ()
             if not self.rings + 1 == self.bell[RING] != _LAST_RING or self._draining:
                 self.stop_watching()
-                return
+                return ()
             self.rings += 1
             self.jobs[0] = job = Job(self, 0, self._request, now)
             job.rung = True
-        self._service.submit(job)
+            return (job,)
 
     def answer(self, job: Job, reply: bytes) -> None:
         with self._lock:
@@ -282,6 +280,8 @@ class SerialChannel(Channel):
 class PipelinedChannel(Channel):
     """Any number of executions at a time, answered in any order."""
 
+    serial = False
+
     def __init__(
         self, burst: worker_pb2.Burst, peer: socket.socket, service: ModelService, closed: Callable[[Channel], None]
     ) -> None:
@@ -296,14 +296,14 @@ class PipelinedChannel(Channel):
                 self._send(pb.Results(closing=True).SerializeToString())
             super().drain()
 
-    def read(self, now: int) -> None:
+    def read(self, now: int) -> Iterable[Job]:
         service = self._service
         with self._lock:
             if self._backlog:
                 self._send_backlog()
                 self._update()
             if self._backlog_bytes > _MAX_BACKLOG or not (packet := self._receive()):
-                return
+                return ()
             try:
                 request = pb.Executions.FromString(packet)
                 pairs = zip(request.id[:], request.execution[:], strict=True)
@@ -312,34 +312,24 @@ class PipelinedChannel(Channel):
             except (DecodeError, ValueError):
                 valid = False
             if valid:
-                fenced = self._apply_controls(request, jobs) if request.control else ()
+                for id_ in (controls := request.control):
+                    if job := jobs.get(id_):
+                        job.apply(controls[id_])
+                        if job.control:
+                            job.nice = min(job.nice + job.control.nice, _MAX_NICE)
                 self.jobs |= jobs
         if not valid:
             self.hang_up()
-            return
-        for job in fenced:
-            service.fail(jobs.pop(job.id), InvalidArgument("a pipelined channel does not take fences"))
-        for job in jobs.values():
-            service.submit(job)
+            return ()
         for id_ in request.cancel[:]:
             if known := self.jobs.get(id_):
                 service.interrupt(known, Cancelled(_CANCELLED))
             service.kept.take(self.id, id_)
+        return jobs.values()
 
     def answer(self, job: Job, reply: bytes) -> None:
         self._answers.append((job.id, reply, job.queue_ns, job.engine_ns))
         self._service.unsent.add(self._flush)
-
-    def _apply_controls(self, request: pb.Executions, jobs: dict[int, Job]) -> list[Job]:
-        """Returns those that ask for fences."""
-        fenced = []
-        for id_, control in request.control.items():
-            if job := jobs.get(id_):
-                job.apply(control)
-                job.nice = min(job.nice + control.nice, _MAX_NICE)
-                if job.fenced:
-                    fenced.append(job)
-        return fenced
 
     def _flush(self) -> None:
         with self._lock:

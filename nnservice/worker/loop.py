@@ -25,7 +25,7 @@ class Timer:
         weakref.finalize(self, os.close, self.fd)
 
     def set(self, when: int) -> None:
-        """Expire at this time of `monotonic_ns`, instead of any that was set before."""
+        """Expire at this time of `monotonic_ns`, instead of any that was set before. 0 is never."""
         _libc.timerfd_settime(self.fd, _ABSOLUTE, _TimerSpec(0, 0, *divmod(when, 1_000_000_000)), None)
 
 

@@ -57,6 +57,8 @@ class Scheduler:
             if self.queued >= self._max_queue + self.free and not job.unbatched:
                 raise ResourceExhausted(f"{self._max_queue} executions already wait for this model (--max-queue)")
             queue = (self.levels.get(job.nice) or self.level(job.nice)).queue
+            if job.control and 0 < (limit := job.control.max_queue) <= len(queue) - self.free and not job.unbatched:
+                raise ResourceExhausted(f"{limit} executions of this priority already wait for this model")
             if queue and queue[-1].rank > rank:
                 bisect.insort(queue, job, key=_rank)
             else:
@@ -94,23 +96,34 @@ class Scheduler:
             for job in jobs:
                 job.thread = thread
                 if job.deadline:
-                    self.set_due(job, job.deadline)
+                    self.set_due(job, thread, job.deadline)
             if self.queued and self.free and not (short and len(queue) == self.queued):
                 self._most_urgent().wake()
             return jobs
 
-    def release(self, jobs: Sequence[Job]) -> None:
-        """Free the slot. From now on, nothing cancels these jobs' run."""
+    def acquire(self) -> bool:
+        """Take a slot for jobs that need not queue, since none is waiting."""
         with self.lock:
-            if jobs[0].alone:
+            if self.queued or not self.free:
+                return False
+            self.free -= 1
+            self._words[RUNNING] = self.slots - self.free
+            return True
+
+    def release(self, alone: bool) -> None:
+        with self.lock:
+            if alone:
                 self.free, self._words[worker_stats.ALONE] = self.slots, 0
             else:
                 self.free += 1
             self._words[RUNNING] = self.slots - self.free
-            for job in jobs:
-                if job.deadline or job.interruption:
-                    self.set_due(job, 0)
-                job.thread = -1
+
+    def stopped(self, job: Job) -> None:
+        """Its thread has done with the job."""
+        thread, job.thread = job.thread, -1
+        if job.deadline or job.interruption:  # read after that, so that an interruption cannot leave a due time behind
+            with self.lock:
+                self._words[worker_stats.BURSTS + 2 * thread + 1] = 0
 
     def interrupt(self, job: Job, reason: Error) -> bool:
         """Stop a job. True if it was waiting, and the caller must answer it; otherwise the thread that has it will."""
@@ -118,10 +131,10 @@ class Scheduler:
             if job.done or job.interruption:
                 return False
             job.interruption = reason
-            if job.thread >= 0:
-                self.set_due(job, monotonic_ns())
-                if job.run:
-                    job.run.cancel()
+            if (thread := job.thread) >= 0:
+                self.set_due(job, thread, monotonic_ns())
+                if run := job.run:
+                    run.cancel()
                 return False
             if job.parked:
                 job.parked = False
@@ -138,11 +151,11 @@ class Scheduler:
             if self.queued and self.free:
                 self._most_urgent().wake()
 
-    def set_due(self, job: Job, due: int) -> None:
-        """Publish when a running job should have stopped, so that the daemon can kill us after that. 0 clears it."""
-        words, pair = self._words, worker_stats.BURSTS + 2 * job.thread
-        if not due or not 0 < words[pair + 1] < due:
-            words[worker_stats.DUE_IDS + job.thread] = job.id & worker_stats.ID_MASK
+    def set_due(self, job: Job, thread: int, due: int) -> None:
+        """Publish when a running job should have stopped, so that the daemon can kill us if it does not."""
+        words, pair = self._words, worker_stats.BURSTS + 2 * thread
+        if not 0 < words[pair + 1] < due:
+            words[worker_stats.DUE_IDS + thread] = job.id & worker_stats.ID_MASK
             words[pair], words[pair + 1] = job.channel.id, due
 
     def _most_urgent(self) -> Threads:

@@ -3,19 +3,19 @@
 import contextlib
 import functools
 import select
+from collections import deque
 from collections.abc import Callable, Sequence
 from time import monotonic_ns
 
 from nnservice.channel import packets, worker_stats
 from nnservice.channel.wire import pack_error
 from nnservice.engines import Session
-from nnservice.errors import Error, MissedDeadline
+from nnservice.errors import Error, InvalidArgument, MissedDeadline
 from nnservice.memory import fences
-from nnservice.numerics.elements import Array
 from nnservice.v1 import execution_pb2 as pb
 from nnservice.v1 import service_pb2, worker_pb2
 from nnservice.worker.batching import Batcher
-from nnservice.worker.binding import Binding
+from nnservice.worker.binding import Binding, Outcome
 from nnservice.worker.cache import BindingCache, KeptResults
 from nnservice.worker.counters import Counters, timing
 from nnservice.worker.executor import Executor
@@ -44,9 +44,9 @@ class ModelService:
     ) -> None:
         self._session, self._batcher, self._words, self._loop = session, batcher, words, loop
         self._max_bytes = load.max_tensor_bytes
-        self._executor = Executor(session, load)
         self._counters = Counters(words, load.slow_seconds, report)
         self.pools, self.bindings, self.kept = Pools(report), BindingCache(), KeptResults()
+        self._executor = Executor(session, batcher, self.kept, load)
         self.polls = load.options.preference != service_pb2.PREFERENCE_LOW_POWER
         slots = max(1, load.cores // (load.options.threads or 1)) if self.polls else 1
         slots = min(slots, batcher.concurrency) if batcher else slots
@@ -54,28 +54,67 @@ class ModelService:
         self.scheduler = Scheduler(slots, load.max_queue, batcher, words, functools.partial(Level, self))
         self.unsent: set[Callable[[], None]] = set()
         """For each channel that has answers to send, the call that sends them."""
+        self.took_every_core = False
+        """Since a thread last waited. Polling would then keep the caller from the core that it needs."""
         self._timed: set[Job] = set()
         self._fenced: set[Job] = set()
         self._next_deadline, self._alarm = _NEVER, Timer()
         loop.watch(self._alarm.fd, EDGE, self._enforce_deadlines)
 
+    def run_directly(self, inbox: deque[Job], thread: int, most: int, until: int) -> int:
+        """Run new jobs without queueing them, for as long as they are known, plain and take under `most` ns.
+
+        Returns the time when the last ended, which is past `until` if it stopped for lack of time.
+        """
+        scheduler, find, now = self.scheduler, self.bindings.get, 0
+        if (self._batcher and (len(inbox) > 1 or self._batcher.waits)) or not scheduler.acquire():
+            return 0
+        while inbox and now <= until and not scheduler.queued:
+            try:
+                job = inbox.popleft()
+            except IndexError:  # another thread took it
+                break
+            binding = None if job.control else find(job.key)
+            if binding is None or binding.cost >= most:
+                if binding and not binding.shareable:
+                    self.bindings.put(job.key, binding)
+                inbox.appendleft(job)
+                break
+            job.binding, job.thread = binding, thread
+            if self.kept.entries:
+                self.kept.take(job.channel.id, job.id)
+            try:
+                try:
+                    if job.deadline:
+                        self._watch_deadline(job)
+                        scheduler.set_due(job, thread, job.deadline)
+                        _check_start(job)
+                    outcome = self._executor.run(job, not inbox and scheduler.free + 1 == scheduler.slots)
+                finally:
+                    scheduler.stopped(job)
+            except Exception as error:
+                self.fail(job, error)
+                now = monotonic_ns()
+            else:
+                now = self._succeed(job, outcome, True)
+        scheduler.release(False)
+        return now
+
     def submit(self, job: Job) -> None:
         """Take a job as far as the queue. The caller goes on to `Scheduler.take` or `wake`."""
         if job.deadline:
-            self._timed.add(job)
-            if job.deadline < self._next_deadline:
-                self._schedule_scan(job.deadline)
+            self._watch_deadline(job)
+        control = job.control
         try:
-            if self.kept.entries and not job.deliver:
+            if job.interruption:
+                raise job.interruption
+            if self.kept.entries and not (control and control.deliver):
                 self.kept.take(job.channel.id, job.id)
-            key = (job.channel.lease, job.message)
-            job.binding = self.bindings.get(key) or self._bind(key)
-            if job.bind_only or job.deliver or job.fences:
-                self._submit_special(job)
-            elif self._batcher:
-                self._enqueue(job)
+            job.binding = self.bindings.get(job.key) or self._bind(job.key)
+            if control:
+                self._submit_special(job, control)
             else:
-                self.scheduler.add(job)
+                self._enqueue(job)
         except NotMapped as missing:
             if self._park(job):
                 self.pools.fetch(job.channel.lease, missing.pool, functools.partial(self._resume, job, self.submit))
@@ -84,35 +123,22 @@ class ModelService:
 
     def run(self, jobs: Sequence[Job]) -> int:
         """Run what `Scheduler.take` gave, answer it, and return the time."""
-        scheduler, batcher = self.scheduler, self._batcher
+        scheduler = self.scheduler
         cores_free = scheduler.slots == 1 or (scheduler.free + 1 == scheduler.slots and not scheduler.queued)
-        if batcher and len(jobs) > 1:
-            return self._run_batch(batcher, jobs, cores_free)
+        if len(jobs) > 1:
+            return self._run_batch(jobs, cores_free)
         job = jobs[0]
-        binding = job.binding
-        job.queue_ns = waited = monotonic_ns() - job.ready
         try:
             try:
-                if job.deadline and job.ready + waited > job.deadline:
-                    raise MissedDeadline(_LATE)
-                if not batcher:
-                    for step in binding.input_steps:
-                        step()
-                results = self._executor.run(job, cores_free)
-                reply, short, _ = binding.finish(results)
-                if short and binding.keeps_results:
-                    self.kept.keep(job.channel.id, job.id, results, monotonic_ns())
-                if batcher:
-                    job.batch_rows = max(1, batcher.rows(job))
-                    batcher.record(jobs, job.engine_ns)
+                _check_start(job)
+                outcome = self._executor.run(job, cores_free)
             finally:
-                scheduler.release(jobs)
+                scheduler.stopped(job)
+                scheduler.release(job.alone)
         except Exception as error:
             self.fail(job, error)
             return monotonic_ns()
-        if not job.interruption and job.run and job.session:
-            binding.runs[job.session] = job.run
-        return self._succeed(job, reply, short, True)
+        return self._succeed(job, outcome, True)
 
     def flush(self) -> None:
         with contextlib.suppress(KeyError):  # another thread may take the last
@@ -148,11 +174,15 @@ class ModelService:
                 step()
         self.scheduler.add(job)
 
-    def _submit_special(self, job: Job) -> None:
-        if job.bind_only:
+    def _submit_special(self, job: Job, control: pb.Control) -> None:
+        if control.fenced and not job.fences:
+            raise InvalidArgument(
+                "a fenced execution needs a descriptor to signal, and a channel that is not pipelined"
+            )
+        if control.bind_only:
             self._bind_engine(job)
-        elif job.deliver and (results := self.kept.take(job.channel.id, job.id)) is not None:
-            self._succeed(job, *self._store(job, results), counts_run=False)
+        elif control.deliver and (results := self.kept.take(job.channel.id, job.id)) is not None:
+            self._succeed(job, self._executor.store(job, results), counts_run=False)
         elif not job.fences or fences.wait_for(job.fences[1:], timeout=0):
             self._enqueue(job)
         elif self._park(job):
@@ -162,16 +192,16 @@ class ModelService:
         """It takes no slot. Binding may compile, though, so the daemon is told of an overrun as for a run."""
         scheduler, binding = self.scheduler, job.binding
         job.thread = self.thread_numbers.current.number
-        scheduler.set_due(job, job.deadline)
+        if job.deadline:
+            scheduler.set_due(job, job.thread, job.deadline)
         try:
             if not binding.runs:
                 binding.runs[self._session] = binding.bind(self._session)
         finally:
-            with scheduler.lock:
-                scheduler.set_due(job, 0)
-                job.thread = -1
+            scheduler.stopped(job)
         self._words[worker_stats.LAST_USED] = monotonic_ns()
-        self._answer(job, _BOUND, binding)
+        self.bindings.put(job.key, binding)
+        self._answer(job, _BOUND)
 
     def _park(self, job: Job) -> bool:
         with self.scheduler.lock:
@@ -212,6 +242,9 @@ class ModelService:
 
     def _after_fences(self, job: Job) -> None:
         job.ready = monotonic_ns()
+        self._requeue(job)
+
+    def _requeue(self, job: Job) -> None:
         try:
             self._enqueue(job)
         except Exception as error:
@@ -224,73 +257,72 @@ class ModelService:
             self._loop.unwatch(fd)
         packets.close_all(job.fences[1:])
 
-    def _run_batch(self, batcher: Batcher, jobs: Sequence[Job], cores_free: bool) -> int:
-        now = monotonic_ns()
-        for job in jobs:
-            job.queue_ns = now - job.ready
-        outcomes: list[tuple[bytes, bool] | Exception] = []
+    def _run_batch(self, taken: Sequence[Job], cores_free: bool) -> int:
+        outcomes: dict[Job, Outcome | Exception] = {}
+        for job in taken:
+            try:
+                _check_start(job)
+            except Error as error:
+                outcomes[job] = error
+        jobs = [job for job in taken if job not in outcomes] if outcomes else taken
         with contextlib.suppress(Exception):  # one bad request must not fail the others, so each then runs alone
-            results = self._executor.run_batch(batcher, jobs, cores_free)
-            batcher.record(jobs, jobs[0].engine_ns)
-            for job, own in zip(jobs, results, strict=True):
+            for job, results in zip(jobs, self._executor.run_batch(jobs, cores_free) if jobs else (), strict=True):
                 try:
-                    outcomes.append(self._store(job, own))
+                    outcomes[job] = self._executor.store(job, results)
                 except Exception as error:
-                    outcomes.append(error)
-        self.scheduler.release(jobs)
-        rows, counted = sum(map(batcher.rows, jobs)), False
-        for job, outcome in zip(jobs, outcomes, strict=False):
-            if isinstance(outcome, Exception):
+                    outcomes[job] = error
+        for job in taken:
+            self.scheduler.stopped(job)
+            job.run = None
+        self.scheduler.release(False)
+        counts_run = True
+        for job in taken:
+            if isinstance(outcome := outcomes.get(job), Outcome):
+                self._succeed(job, outcome, counts_run)
+                counts_run = False
+            elif outcome:
                 self.fail(job, outcome)
             else:
-                job.batch_rows = rows
-                self._succeed(job, *outcome, not counted)
-                counted = True
-        for job in jobs[len(outcomes) :]:
-            job.unbatched, job.run = True, None
-            try:
-                self.scheduler.add(job)
-            except Error as error:
-                self.fail(job, error)
+                job.unbatched = True
+                self._requeue(job)
         return monotonic_ns()
 
-    def _store(self, job: Job, results: Sequence[Array]) -> tuple[bytes, bool]:
-        """Deliver results that were not computed through the job's own binding."""
-        for step in job.binding.output_steps:
-            step()
-        reply, short, _ = job.binding.finish(results)
-        if short and job.binding.keeps_results:
-            self.kept.keep(job.channel.id, job.id, results, monotonic_ns())
-        return reply, short
-
-    def _succeed(self, job: Job, reply: bytes, short: bool, counts_run: bool) -> int:
-        job.binding.last_used = now = monotonic_ns()
+    def _succeed(self, job: Job, outcome: Outcome, counts_run: bool) -> int:
+        binding, (reply, short, _) = job.binding, outcome
+        binding.last_used = now = monotonic_ns()
         if job.deadline and now > job.deadline:
             self.fail(job, MissedDeadline(_LATE))
             return now
-        if short and not job.binding.keeps_results:
+        if short and not binding.keeps_results:
             self._counters.failure(job, pb.Result.FromString(reply).error)
-        elif job.session:  # a delivery did not run; it was counted when it did
+        elif job.engine_ns:  # a delivery did not run; it was counted when it did
             self._counters.success(job, now, counts_run)
-        if job.fences and not short:
-            fences.signal(job.fences[0])
         if job.took_every_core:
+            self.took_every_core = True
             reply += _EVERY_CORE  # protobuf merges messages that are joined
-        if job.measure:
-            reply += pb.Result(timing=timing(job, now)).SerializeToString()
-        self._answer(job, reply, job.binding)
+        if job.control:
+            if job.fences and not short:
+                fences.signal(job.fences[0])
+            if job.control.measure:
+                reply += pb.Result(timing=timing(job, now)).SerializeToString()
+        if not binding.shareable:
+            self.bindings.put(job.key, binding)
+        self._answer(job, reply)
         return now
 
-    def _answer(self, job: Job, reply: bytes, binding: Binding | None = None) -> None:
+    def _answer(self, job: Job, reply: bytes) -> None:
         job.done = True
-        if binding and not binding.shareable:
-            self.bindings.put((job.channel.lease, job.message), binding)
         if job.deadline:
             self._timed.discard(job)
         if job.fences:
             packets.close_all(job.fences[:1])
             self._loop.call_soon(functools.partial(self._close_fences, job))
         job.channel.answer(job, reply)
+
+    def _watch_deadline(self, job: Job) -> None:
+        self._timed.add(job)
+        if job.deadline < self._next_deadline:
+            self._schedule_scan(job.deadline)
 
     def _enforce_deadlines(self) -> None:
         self._next_deadline = _NEVER  # first, so that a deadline set during the scan schedules a scan of its own
@@ -308,3 +340,12 @@ class ModelService:
             if when < self._next_deadline:
                 self._next_deadline = when
                 self._alarm.set(when)
+
+
+def _check_start(job: Job) -> None:
+    if job.interruption:
+        raise job.interruption
+    if job.deadline and monotonic_ns() > job.deadline:
+        raise MissedDeadline(_LATE)
+    if job.control and 0 < job.control.queue_timeout_ns < monotonic_ns() - job.arrived:
+        raise MissedDeadline(f"the execution waited for over {job.control.queue_timeout_ns / 1e9:g} s to start")

@@ -10,6 +10,7 @@ import os
 import select
 import threading
 import traceback
+from collections import deque
 from time import monotonic_ns
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,8 @@ _TURN = 1_000_000  # ns of short runs, after which their answers are sent and th
 _STALL = 2_000_000  # ns for which the reader may be away, at least; at most a turn more
 _RINGING = 100_000  # ns for which a doorbell may keep the reader from looking at other channels
 _MAX_EVENTS = 64
+_MAX_INBOX = 256  # jobs that have been read and not yet looked at
+_ONCE = select.EPOLLIN | select.EPOLLONESHOT
 _NOBODY = -1
 
 
@@ -48,12 +51,13 @@ class Level:
         """The channel that sent the last two requests. Only its doorbell is watched."""
         self.poller = Poller(self.epoll.poll, service.polls, may_migrate=True)
         self._service, self._nice = service, nice
+        self._inbox = deque[Job]()
         self._mailbox, self._alarm, self._watchdog = Mailbox(), Timer(), Timer()
         self.call_soon = self._mailbox.post
         self.epoll.register(self._mailbox.fd, EDGE)
         self.epoll.register(self._alarm.fd, EDGE)
         self._standby = select.epoll()  # where spare threads wait
-        self._standby.register(self.epoll, 0)
+        self._standby.register(self.epoll, _ONCE)
         self._standby.register(self._watchdog.fd, EDGE)
         self._lock = threading.Lock()
         self._reader = _NOBODY
@@ -104,11 +108,12 @@ class Level:
 
     def _stand_by(self, me: int) -> None:
         """Take the reader's role when it is vacant, or its holder is stuck in a run."""
-        stalled = False
-        if self._reader != _NOBODY:
-            stalled = any(fd == self._watchdog.fd for fd, _ in self._standby.poll())
+        ready = {fd for fd, _ in self._standby.poll()}
         with self._lock:
-            if self._reader != _NOBODY and (self._listening or not stalled):
+            if self._reader == _NOBODY:
+                if self.epoll.fileno() not in ready:
+                    return
+            elif self._listening or self._watchdog.fd not in ready:
                 return
             self._become_reader(me)
             self._spares -= 1
@@ -124,37 +129,59 @@ class Level:
 
     def _work(self, me: int) -> None:
         """Until there is nothing to run, and another thread is the reader."""
-        service = self._service
-        take, run, unsent = service.scheduler.take, service.run, service.unsent
-        turn_ends, sleep = 0, False
+        service, inbox = self._service, self._inbox
+        scheduler = service.scheduler
+        turn_ends = self._set_watchdog(monotonic_ns()) + _TURN
         while not self._retired:
-            jobs = take(self, me, self._reader == me)
-            if not jobs:
-                if unsent:
-                    service.flush()
-                if self._reader != me:
-                    return
-                turn_ends, sleep = self._listen(True, sleep) + _TURN, False
-            elif jobs[0].binding.cost < SHORT_RUN:
-                turn_ends = turn_ends or self._set_watchdog(monotonic_ns()) + _TURN
-                if run(jobs) > turn_ends:
-                    self._reclaim(me)
-                    service.flush()
-                    if self._reader == me:
-                        turn_ends = self._listen(False, False) + _TURN
+            now, reading = 0, self._reader == me
+            if inbox and not reading:
+                self._queue_inbox()
+            elif inbox:
+                # While the only caller waits for each answer, a longer run keeps nobody else waiting.
+                most = _TURN if self.hot and self.hot.serial else SHORT_RUN
+                if (now := service.run_directly(inbox, me, most, turn_ends)) <= turn_ends:
+                    self._queue_inbox()
+            elif scheduler.queued and (jobs := scheduler.take(self, me, reading)):
+                if jobs[0].binding.cost < SHORT_RUN:
+                    now = service.run(jobs)
+                else:
+                    self._step_aside(me, jobs[0].binding.cost)
+                    service.run(jobs)
+                    now = turn_ends + 1
             else:
-                service.flush()
-                with self._lock:
-                    if self._reader == me:
-                        self._reader = _NOBODY
-                        self._standby.modify(self.epoll, select.EPOLLIN | select.EPOLLONESHOT)
-                run(jobs)
+                if service.unsent:
+                    service.flush()
+                if not reading:
+                    return
+                turn_ends = self._listen(True) + _TURN
+            if now > turn_ends:
                 service.flush()
                 self._reclaim(me)
-                turn_ends, sleep, self._used = 0, jobs[0].took_every_core, True
-                if self._reader == me and self.queue:  # what has come meanwhile may be more urgent
-                    turn_ends = self._listen(False, False) + _TURN
-        service.scheduler.wake()
+                if self._reader == me and (inbox or scheduler.queued):  # what has come since may be more urgent
+                    full = len(inbox) >= _MAX_INBOX
+                    turn_ends = (self._set_watchdog(monotonic_ns()) if full else self._listen(False)) + _TURN
+                elif self._reader == me:
+                    turn_ends = self._listen(True) + _TURN
+        scheduler.wake()
+
+    def _queue_inbox(self) -> None:
+        while self._inbox:
+            try:
+                job = self._inbox.popleft()
+            except IndexError:  # another thread took it
+                return
+            self._service.submit(job)
+
+    def _step_aside(self, me: int, cost: int) -> None:
+        self._service.flush()
+        with self._lock:
+            self._used = True
+            if self._reader == me:
+                self._reader = _NOBODY
+                self._standby.modify(self.epoll, _ONCE)
+                if cost > _TURN:
+                    self._watchdog_due = 0
+                    self._watchdog.set(0)
 
     def _reclaim(self, me: int) -> None:
         with self._lock:
@@ -162,19 +189,22 @@ class Level:
                 self._become_reader(me)
 
     def _set_watchdog(self, now: int) -> int:
-        self._watchdog_due, self._used = now + _STALL + _TURN, True
-        self._watchdog.set(self._watchdog_due)
+        if now + _STALL > self._watchdog_due:
+            self._watchdog_due, self._used = now + _STALL + _TURN, True
+            self._watchdog.set(self._watchdog_due)
         return now
 
-    def _listen(self, wait: bool, sleep: bool) -> int:
-        """Take in what has come, and return the time. With `wait`, poll first unless `sleep` says not to."""
+    def _listen(self, wait: bool) -> int:
+        """Take in what has come, and return the time. With `wait`, poll or sleep until something has."""
         poller, hot, scheduler = self.poller, self.hot, self._service.scheduler
         bell = hot.bell if hot else None
         events: list[tuple[int, int]] = []
         rung = False
         if wait:
             self._listening, poller.events = True, events
-            if not sleep and scheduler.free == scheduler.slots:  # or we would hold a core that a run can use
+            if self._service.took_every_core:
+                self._service.took_every_core = False
+            elif scheduler.free == scheduler.slots:  # or we would hold a core that a run can use
                 found = poller.poll(False, bell, RING, hot.rings) if hot and bell else poller.poll()
                 rung, events = found and not poller.events, poller.events
             if not rung and not events:
@@ -189,13 +219,13 @@ class Level:
         if not wait or (rung and now > self._next_look):
             events, self._next_look = self.epoll.poll(0, _MAX_EVENTS), now + _RINGING
         if rung and hot:
-            hot.take_ring(now)
+            self._inbox.extend(hot.take_ring(now))
         for fd, _ in events:
             if channel := self.channels.get(fd):
                 if hot and hot is not channel:
                     hot.stop_watching()
                 self.hot, self._last_fd = channel if fd == self._last_fd else None, fd
-                channel.read(now)
+                self._inbox.extend(channel.read(now))
             else:
                 self._mailbox.deliver()
         return now

@@ -37,7 +37,7 @@ class _Member(NamedTuple):
 
 class Batcher:
     def __init__(self, layout: BatchLayout, max_rows: int, delay: int, cores: int) -> None:
-        self.concurrency = cores
+        self.concurrency, self.waits = cores, delay > 0
         self._layout, self._max_rows, self._delay = layout, max_rows, delay
         self._shared = [index for index, tensor in enumerate(layout.inputs) if tensor and tensor.axis is None]
         self._has_masks = any(tensor and tensor.is_mask for tensor in layout.inputs)
