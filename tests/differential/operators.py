@@ -214,7 +214,7 @@ EXACT = {
     "Dropout": lambda x: x,
     "Equal": np.equal,
     "Expand": lambda x, shape: np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape))),
-    "Flatten": lambda x, axis=1: x.reshape(math.prod(x.shape[:axis]), -1),
+    "Flatten": lambda x, axis=1: x.reshape(math.prod(x.shape[: range(x.ndim)[axis]]), -1),
     "Floor": np.floor,
     "Gather": lambda x, indices, axis=0: np.take(x, indices.astype(int), range(x.ndim)[axis]),
     "GlobalMaxPool": lambda x: x.max(tuple(range(2, x.ndim)), keepdims=True),
