@@ -23,6 +23,7 @@ class Format(enum.Enum):
     NNAPI = "NNAPI"
     TFLITE = ".tflite"
     IR = "OpenVINO IR"
+    ORT = ".ort"
 
     @staticmethod
     def of(files: Files) -> "Format":
@@ -36,6 +37,8 @@ class Format(enum.Enum):
             return Format.NNAPI
         if head[4:8] == b"TFL3":
             return Format.TFLITE
+        if head[4:8] == b"ORTM":
+            return Format.ORT
         # No protobuf starts like XML, and ONNX has no mark of its own.
         return Format.IR if head.removeprefix(b"\xef\xbb\xbf").startswith(b"<") else Format.ONNX
 
@@ -57,14 +60,15 @@ class Engine:
 
 
 _GRAPHS = (Format.ONNX, Format.NNAPI)
+_BUT_ORT = (*_GRAPHS, Format.TFLITE, Format.IR)
 # The first that reads a format is its default.
 ENGINES = {
     engine.name: engine
     for engine in (
-        Engine("onnxruntime", "onnxruntime", "onnxruntime", "onnxruntime", _GRAPHS, "onnxruntime"),
+        Engine("onnxruntime", "onnxruntime", "onnxruntime", "onnxruntime", (*_GRAPHS, Format.ORT), "onnxruntime"),
         Engine("reference", "reference", "onnx", "onnx", _GRAPHS, "onnx"),
         Engine("litert", "litert", "ai_edge_litert", "ai-edge-litert", (Format.TFLITE,), "'.[litert]'"),
-        Engine("openvino", "openvino", "openvino", "openvino", tuple(Format), "'.[openvino]'", ("", "bf16")),
+        Engine("openvino", "openvino", "openvino", "openvino", _BUT_ORT, "'.[openvino]'", ("", "bf16")),
     )
 }
 PRECISIONS = {precision for engine in ENGINES.values() for precision in engine.precisions}

@@ -45,6 +45,7 @@ def _open(files: Files, options: Options) -> Session:
         model = OnnxModel.read(files, options.max_tensor_bytes)
         session = _open_onnx(model, options)
         session.reason = "; ".join(filter(None, [session.reason, model.note]))
+        session.metadata = model.metadata
     else:
         session = _reader(kind).open_native(files, options)
         if kind is Format.TFLITE and engine.name != session.engine:

@@ -12,6 +12,7 @@ from tests.differential.operators import EXACT, OPERATORS, SUMMED, Invalid, requ
 
 _OPSETS = (8, 9, 10, 11, 12, 13, 13, 14, 15, 16, 17, 17, 17, 18, 19, 20, 21, 21, 22, 23)
 _MAX_ELEMENTS = 20_000
+_NEAR_TIE = 0.02  # of a quantisation step
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _RESULT_TYPES = dict.fromkeys(_COMPARISONS, (bool,)) | dict.fromkeys(("ArgMax", "ArgMin", "Shape"), (np.int64,))
 _RESULT_TYPES |= {"MatMulInteger": (np.int32,), "DynamicQuantizeLinear": (np.uint8, np.float32, np.uint8)}
@@ -65,7 +66,7 @@ class Graph:
         return np.asarray(self.numbers.integers(low, high + 1, shape), dtype)
 
     def input(self, array):
-        self.inputs.append(self._value(array))
+        self.inputs.append(self._value(np.asarray(array)))
         return self.inputs[-1]
 
     def tensor(self, shape, dtype=None):
@@ -189,6 +190,8 @@ def evaluate(kind, step, arrays, noise=None):
         options = {**options, "limits": np.iinfo(types[0])}
     if noise and "Quantize" in kind:  # it divides before it rounds
         wide[0] = wide[0] * (1 + _error(noise, wide[0].shape, arrays[0].dtype))
+    if noise and kind == "QuantizeLinear":  # integer kernels round a bias to their own grid, which may tip a near tie
+        wide[0] = wide[0] + wide[1].min() * noise.uniform(-_NEAR_TIE, _NEAR_TIE, wide[0].shape)
     results = OPERATORS[kind](*wide, **options)
     results = results if isinstance(results, tuple) else (results,)
     rounded = []

@@ -184,6 +184,7 @@ def running_sum(x, axis, exclusive=0, reverse=0):
 
 
 def clip(x, min=None, max=None):
+    require(None not in (min, max) or not np.isinf(x.astype(float)).any())  # the default bounds may be finite
     x = x if min is None else np.maximum(x, min)
     return x if max is None else np.minimum(x, max)
 

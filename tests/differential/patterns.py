@@ -225,7 +225,11 @@ def layer_norm(g, x):
     squares = g.vary(g.op("Pow", centred, g.scalar(x, 2, 4, 1, 3)), g.op("Mul", centred, centred))
     variance = g.op("ReduceMean", squares, axes=g.vary(axes, axes, [g.axis(x)]), keepdims=g.vary(1, 1, 0))
     deviation = g.op("Sqrt", g.either("Add", variance, g.scalar(x, g.pick(1e-5, 0.5))))
-    y = g.ordered("Div", g.vary(centred, centred, x), deviation)
+    numerator = g.vary(centred, centred, x)
+    if g.pick(True, True, True, False):
+        y = g.ordered("Div", numerator, deviation)
+    else:
+        y = g.either("Mul", numerator, g.pick(g.op("Reciprocal", deviation), g.op("Div", g.scalar(x, 1, 2), deviation)))
     y = g.either("Mul", y, g.weights(g.broadcastable(y, shape), x.dtype))
     return g.either("Add", y, g.weights(g.broadcastable(y, shape), x.dtype)) if subtracts else y
 

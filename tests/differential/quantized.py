@@ -10,7 +10,7 @@ def grid(g):
     """A scale and a zero point."""
     dtype = g.vary(g.pick(np.uint8, np.int8), np.uint8, np.int8, np.uint16, np.int16)
     middle = 128 if np.dtype(dtype).kind == "u" else 0
-    scale = g.constant(g.pick(0.02, 0.031, 0.0437, 0.11, 0.5), np.float32)
+    scale = g.constant(g.pick(0.02, 0.031, 0.0437, 0.11, 0.5, 1 / 256), np.float32)
     zero = g.constant(g.pick(middle, middle, middle - 128, middle + 9), dtype)
     return g.vary([scale, zero], [scale, zero], [scale])
 
@@ -49,17 +49,18 @@ def joined(g, x):
 
 def weights(g, shape, axis, input_scale):
     """Quantised weights and their bias; as near misses, float ones and a bias on another scale."""
-    axis = g.vary(axis, 0, 1)
+    channels, axis = shape[axis], g.vary(axis, 0, 1)
     count = (shape[axis],) if g.opset >= 13 and g.pick(False, True) else ()
     scale, dtype = g.numbers.uniform(0.002, 0.02, count).astype(np.float32), g.pick(np.int8, np.int8, np.uint8)
     zero = g.vary(np.full(count, 128 * (dtype == np.uint8)), g.random(count, dtype))
     operands = g.weights(shape, dtype), g.fixed(scale), g.fixed(zero, dtype)
     w = g.op("DequantizeLinear", *operands, axis=axis if count else None)
-    bias = g.fixed(g.numbers.integers(-3000, 3000, shape[axis]), np.int32)
+    scale, count = (scale, count) if shape[axis] == channels else (scale.max(), ())
+    bias = g.fixed(g.numbers.integers(-3000, 3000, channels), np.int32)
     bias_scale = g.fixed(scale * input_scale.array * g.vary(1, 2, 1.005), np.float32)
     bias_zero = g.vary([], [g.fixed(np.full(count, g.pick(0, 500)), np.int32)])
     b = g.op("DequantizeLinear", bias, bias_scale, *bias_zero, axis=0 if count else None)
-    return g.vary(w, g.weights(shape)), g.vary(b, g.weights(shape[axis : axis + 1]))
+    return g.vary(w, g.weights(shape)), g.vary(b, g.weights((channels,)))
 
 
 def product(g, x):
@@ -88,7 +89,7 @@ def dynamic(g, x):
     n, dtype = g.pick(1, 3, x.shape[-1]), g.pick(np.int8, np.uint8)
     count = g.pick((), (n,))
     zeros = g.vary([zero, g.weights(count, dtype)], [], [zero], [g.fixed(7, np.uint8)])
-    w = g.weights(g.vary((x.shape[-1], n), (2, x.shape[-1], n)), dtype)
+    w = g.weights(g.vary((x.shape[-1], n), (2,) * (not count) + (x.shape[-1], n)), dtype)
     y = g.op("Cast", g.op("MatMulInteger", a, w, *zeros), to=TensorProto.FLOAT)
     factor = g.constant(g.numbers.uniform(0.002, 0.02, g.broadcastable(y, count)), np.float32)
     y = g.either("Mul", y, g.either("Mul", g.vary(scale, g.tensor(g.broadcastable(y, ()))), factor))

@@ -1,16 +1,17 @@
 """Stages compiled for an engine, each for one set of shapes and shape-deciding values."""
 
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
 
 from nnservice.engines.interface import Options, Run, Session, Slot, nowhere
-from nnservice.errors import InvalidArgument, InvalidModel
+from nnservice.errors import Cancelled, InvalidArgument, InvalidModel
 from nnservice.numerics.elements import Array, Shape
 from nnservice.ops import Program, Stage
 from nnservice.ops.call import Values
@@ -31,6 +32,7 @@ class Plan:
     inputs: Sequence[int | Array]
     outputs: Sequence[int]
     constants: Mapping[int, Array]
+    borrowers: "weakref.WeakSet[BorrowedRun]" = field(default_factory=weakref.WeakSet, compare=False)
 
     def feed(self, arrays: Arrays) -> list[Array]:
         given = (arrays[source] if isinstance(source, int) else source for source in self.inputs)
@@ -82,6 +84,10 @@ class Plans:
             other.foreseen[key] = replace(plan, session=session)
         return other
 
+    def sessions(self) -> list[Session]:
+        with self._lock:
+            return [plan.session for plan in (*self.foreseen.values(), *self._specialized.values()) if plan.session]
+
     def get(self, program: Program, stage: Stage, arrays: Arrays) -> Plan:
         if stage.static:
             # The client can write its pool at any time, and a plan must be the one that its key describes.
@@ -97,13 +103,51 @@ class Plans:
         with self._lock:
             self._specialized[key] = plan
             if len(self._specialized) > self._capacity:
-                self._specialized.popitem(last=False)
+                for borrower in self._specialized.popitem(last=False)[1].borrowers:
+                    borrower.run = None
         return plan
+
+    def lend(self, plan: Plan, borrower: "BorrowedRun", run: Run | None) -> None:
+        """Let the borrower keep a run of the plan for as long as the plan is kept here."""
+        with self._lock:
+            if any(plan is kept for kept in self._specialized.values()):
+                plan.borrowers.add(borrower)
+                borrower.run = run
 
     def _compile(self, program: Program, stage: Stage, inputs: Values, error: type[InvalidArgument]) -> Plan:
         lowered = stage.lower(program.constants, inputs, error)
         session = self._open_onnx(lowered.model, self._options) if lowered.model else None
         return Plan(session, lowered.inputs, lowered.outputs, lowered.constants)
+
+
+class BorrowedRun(Run):
+    """Runs a plan that was made for a request's shapes, without keeping it alive. Once it is evicted, binds anew."""
+
+    def __init__(self, plans: Plans, stage: Stage, arrays: Arrays, slots: Mapping[int, Slot]) -> None:
+        self._plans, self._stage, self._arrays, self._slots = plans, stage, arrays, slots
+        self.run: Run | None = None
+        self._running: Run | None = None
+        self._cancelled = False
+
+    def __call__(self) -> Sequence[Array]:
+        self._running = run = self.run or self._bind()
+        try:
+            if self._cancelled:  # perhaps too early to find this run
+                raise Cancelled("the execution was cancelled")
+            return run() if run else ()
+        finally:
+            self._running = None
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if running := self._running:
+            running.cancel()
+
+    def _bind(self) -> Run | None:
+        plan = self._plans.get(self._plans.programs[0], self._stage, self._arrays)
+        run = plan.bind(self._arrays, self._slots)
+        self._plans.lend(plan, self, run)
+        return run
 
 
 def values_of(program: Program, stage: Stage, arrays: Arrays) -> dict[int, Value | None]:

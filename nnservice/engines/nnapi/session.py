@@ -5,7 +5,7 @@ from typing import Any
 
 from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, Node, Options, Run, Session, Slot, Support
 from nnservice.engines.nnapi.execution import Execution, Profile
-from nnservice.engines.nnapi.plans import OpenOnnx, Plan, Plans
+from nnservice.engines.nnapi.plans import BorrowedRun, OpenOnnx, Plan, Plans
 from nnservice.model import Model
 from nnservice.model.validation import validate
 from nnservice.numerics.elements import Array
@@ -33,9 +33,10 @@ class NnapiSession(Session):
     def __init__(self, model: Model, plans: Plans, engine: str) -> None:
         self._model, self._plans, self._main = model, plans, plans.programs[0]
         self.inputs, self.outputs = model.inputs, model.outputs
-        segments = [plan.session for plan in plans.foreseen.values() if plan.session]
+        segments = plans.sessions()
         telling = next((session for session in segments if session.reason), segments[0] if segments else None)
         self.engine, self.reason = (telling.engine, telling.reason) if telling else (engine, "")
+        self.warnings = tuple(dict.fromkeys(warning for session in segments for warning in session.warnings))
 
     def bind(
         self, inputs: Sequence[Array | None], outputs: Sequence[Slot], loop_timeout: float = DEFAULT_LOOP_TIMEOUT
@@ -44,13 +45,19 @@ class NnapiSession(Session):
         if not (others or stage.is_kernel or stage.static):
             arrays = dict(zip(graph.inputs, inputs, strict=True))
             plan = self._plans.get(self._main, stage, arrays)
-            if not plan.constants and (run := plan.bind(arrays, dict(zip(graph.outputs, outputs, strict=True)))):
-                return run
+            if plan.session and not plan.constants:
+                slots = dict(zip(graph.outputs, outputs, strict=True))
+                kept = any(plan is each for each in self._plans.foreseen.values())
+                return (kept and plan.bind(arrays, slots)) or BorrowedRun(self._plans, stage, arrays, slots)
         return Execution(self._plans, inputs, outputs, loop_timeout)
 
     def with_threads(self, threads: int) -> Session | None:
         plans = self._plans.with_threads(threads)
         return NnapiSession(self._model, plans, self.engine) if plans else None
+
+    def trim(self) -> None:
+        for session in self._plans.sessions():
+            session.trim()
 
     def optimized(self) -> list[Node]:
         """A stage that waits for a request's shapes or values is shown as its NNAPI operations, as kernels are."""

@@ -13,6 +13,13 @@ from nnservice.errors import InvalidModel, Unsupported
 _TRUSTED = sys.byteorder == "little"
 _WEIGHT_ELEMENTS = 4096  # larger constants decide no shape
 
+DEFAULT_DOMAIN = ("", "ai.onnx")
+
+
+def opset_of(proto: ModelProto) -> int:
+    """That of the standard operators, or 0."""
+    return max((entry.version for entry in proto.opset_import if entry.domain in DEFAULT_DOMAIN), default=0)
+
 
 def skeleton(proto: ModelProto) -> ModelProto:
     """A copy whose weights are inputs: quick to analyse whatever the model's size, and free of references to files."""
@@ -46,22 +53,11 @@ def inferred(proto: ModelProto) -> ModelProto:
         return bare
 
 
-def tensor_types(proto: ModelProto) -> dict[str, onnx.TypeProto.Tensor]:
-    """Those of the main graph's values, as far as they can be worked out."""
-    graph = inferred(proto).graph
-    types = {t.name: onnx.helper.make_tensor_type_proto(t.data_type, t.dims).tensor_type for t in graph.initializer}
-    return types | {value.name: value.type.tensor_type for value in (*graph.input, *graph.value_info, *graph.output)}
-
-
-def element_types(proto: ModelProto) -> dict[str, int]:
-    return {name: tensor.elem_type for name, tensor in tensor_types(proto).items()}
-
-
 def validate(proto: ModelProto) -> None:
     """For the reference engine, which would compute something for many an invalid model."""
     if not _TRUSTED:
         return
-    opset = max((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+    opset = opset_of(proto)
     if proto.ir_version > onnx.IR_VERSION or opset > onnx.defs.onnx_opset_version():
         raise Unsupported(
             f"the model has IR version {proto.ir_version} and opset {opset}, but the installed onnx knows "

@@ -10,12 +10,13 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from nnservice.engines.limits import check_size
-from nnservice.engines.onnx.checks import inferred
+from nnservice.engines.onnx.checks import inferred, opset_of
 from nnservice.engines.onnx.weights import Span, parse_sparing
 from nnservice.errors import InvalidModel, MissingFiles, Unsupported
 from nnservice.memory.sealed import MAIN, Files, SealedFile
 from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import ElementType
+from nnservice.v1 import service_pb2
 
 # Shape inference reads small constants, and only finds them inside the model.
 _INLINE_BYTES = 1 << 16
@@ -44,6 +45,8 @@ class OnnxModel:
     """Holds exactly `proto`, if nothing had to be changed."""
     note: str = ""
     """What was changed that a caller can see."""
+    labels: dict[str, service_pb2.Labels] = field(default_factory=dict)
+    """By output, the classes of a classifier whose ZipMap was taken out."""
 
     @classmethod
     def read(cls, files: Files, max_tensor_bytes: int) -> "OnnxModel":
@@ -61,9 +64,31 @@ class OnnxModel:
         _check_constants(proto, max_tensor_bytes)
         _refuse_paths(proto)
         data = _locate_weights(proto, files, content, spared)
-        note, cleared = _unzip_maps(proto), _clear_undefined_types(proto.graph)
-        _check_values(inferred(proto), max_tensor_bytes)
-        return cls(proto, data or {}, files[MAIN] if data is None and not note and not cleared else None, note)
+        labels, cleared = _unzip_maps(proto), _clear_undefined_types(proto.graph)
+        notes = (f"output {name!r} is a tensor with a column for each class, not ZipMap's maps" for name in labels)
+        unchanged = data is None and not labels and not cleared
+        model = cls(proto, data or {}, files[MAIN] if unchanged else None, "; ".join(notes), labels)
+        _check_values(model.typed, max_tensor_bytes)
+        return model
+
+    @functools.cached_property
+    def typed(self) -> ModelProto:
+        """Without its weights, and with whatever types and shapes can be worked out."""
+        return inferred(self.proto)
+
+    @property
+    def metadata(self) -> service_pb2.ModelMetadata:
+        proto = self.proto
+        return service_pb2.ModelMetadata(
+            producer=_text(proto.producer_name),
+            graph_name=_text(proto.graph.name),
+            domain=_text(proto.domain),
+            description=_text(proto.doc_string),
+            graph_description=_text(proto.graph.doc_string),
+            version=proto.model_version,
+            properties={_text(entry.key): _text(entry.value) for entry in proto.metadata_props},
+            labels=self.labels,
+        )
 
     @functools.cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -81,7 +106,7 @@ class OnnxModel:
     def outputs(self) -> tuple[TensorSpec, ...]:
         values = self.proto.graph.output
         if not all(value.type.WhichOneof("value") for value in values):
-            values = inferred(self.proto).graph.output
+            values = self.typed.graph.output
         return tuple(describe("output", value) for value in values)
 
     def outputs_are_computed(self) -> bool:
@@ -103,6 +128,11 @@ class OnnxModel:
         entries = _entries(tensor)
         start = int(entries["offset"])
         return self.data[entries["location"]][start : start + int(entries["length"])]
+
+
+def _text(value: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return value if isinstance(value, str) else value.decode(errors="replace")
 
 
 def describe(role: str, value: ValueInfoProto, optional: bool = False) -> TensorSpec:
@@ -281,19 +311,22 @@ def _clear_undefined_types(graph: GraphProto) -> bool:
     return bool(undefined)
 
 
-def _unzip_maps(proto: ModelProto) -> str:
+def _unzip_maps(proto: ModelProto) -> dict[str, service_pb2.Labels]:
     """scikit-learn's classifiers end in a ZipMap, which only labels the columns of a tensor. Give that tensor."""
     graph = proto.graph
     outputs = {value.name: value for value in graph.output}
     read = {name for node in graph.node for name in node.input}
-    notes = []
+    labels = {}
     for node in graph.node:
         if node.op_type == "ZipMap" and node.output and node.output[0] in outputs and node.output[0] not in read:
+            labels[node.output[0]] = service_pb2.Labels(
+                names=[_text(name) for attribute in node.attribute for name in attribute.strings],
+                numbers=[number for attribute in node.attribute for number in attribute.ints],
+            )
             node.op_type, node.domain = "Cast", ""  # the maps hold float32, but a float64 pipeline feeds it float64
             del node.attribute[:]
             node.attribute.append(onnx.helper.make_attribute("to", TensorProto.FLOAT))
             outputs[node.output[0]].type.CopyFrom(onnx.helper.make_tensor_type_proto(TensorProto.FLOAT, None))
-            notes.append(f"output {node.output[0]!r} is a tensor with a column for each class, not ZipMap's maps")
-    if notes and not any(entry.domain in ("", "ai.onnx") for entry in proto.opset_import):
+    if labels and not opset_of(proto):
         proto.opset_import.add(domain="", version=_CAST_OPSET)
-    return "; ".join(notes)
+    return labels

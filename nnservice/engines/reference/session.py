@@ -1,4 +1,4 @@
-"""The `reference` engine: `onnx.reference`. It is slow, but needs only NumPy and knows every opset."""
+"""The `reference` engine: `onnx.reference`. It is slow, but needs only NumPy."""
 
 import math
 import threading
@@ -9,37 +9,22 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
-from onnx.reference.ops import op_max_pool
 
 from nnservice.engines.interface import DEFAULT_LOOP_TIMEOUT, Node, Options, Run, Session, Slot
-from nnservice.engines.limits import BAD_INPUTS, translate
+from nnservice.engines.limits import run_failure, translate
 from nnservice.engines.onnx.checks import validate
+from nnservice.engines.onnx.editing import inlined
 from nnservice.engines.onnx.model import PACKED_BITS, OnnxModel
+from nnservice.engines.onnx.opsets import upgraded
+from nnservice.engines.onnx.scope import depends_on_caller
+from nnservice.engines.reference.operators import corrected
 from nnservice.engines.trace import trace_event
-from nnservice.errors import Cancelled, InvalidArgument, InvalidModel, Unsupported
+from nnservice.errors import Cancelled, InvalidModel, Unsupported
 from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import Array, ElementType, decode
 
 _NODE_LEVEL = 1  # at which the evaluator logs the start of a node
 _current = threading.local()
-
-
-class MaxPool(op_max_pool.MaxPool):
-    """The original is right only with explicit pads, and on the path that it takes for strides over 1."""
-
-    def _run(self, x: Array, **given: Any) -> Any:  # type: ignore[override]
-        kernel, mode = np.array(given["kernel_shape"]), given.get("auto_pad") or "NOTSET"
-        if len(kernel) > 3:
-            return super()._run(x, **given)  # type: ignore[no-untyped-call]
-        strides, dilations = (np.array(given.get(name) or [1] * len(kernel)) for name in ("strides", "dilations"))
-        pads, ceil_mode = given.get("pads"), given.get("ceil_mode") and mode == "NOTSET"
-        if mode.startswith("SAME"):
-            extents = np.array(x.shape[2:])
-            total = np.maximum(0, (extents - 1) // strides * strides + (kernel - 1) * dilations + 1 - extents)
-            before = (total + (mode == "SAME_LOWER")) // 2
-            pads = [*before, *(total - before)]
-        order = given.get("storage_order")
-        return self._max_pool(x, "NOTSET", ceil_mode, dilations, kernel, pads, order, strides)  # type: ignore[no-untyped-call]
 
 
 class _Evaluator(ReferenceEvaluator):
@@ -51,7 +36,8 @@ class _Evaluator(ReferenceEvaluator):
                 step.attributes_names_.discard("axes")
 
     def _load_impl(self, node: onnx.NodeProto, input_types: Any = None) -> Any:
-        return MaxPool if (node.domain, node.op_type) == ("", "MaxPool") else super()._load_impl(node, input_types)
+        own = None if node.domain else corrected(node.op_type, self.opsets[""])
+        return own or super()._load_impl(node, input_types)
 
     def _log(self, level: int, pattern: str, *args: Any) -> None:
         """The one hook that is called before every node, in loop bodies too."""
@@ -64,7 +50,8 @@ class ReferenceSession(Session):
 
     def __init__(self, model: OnnxModel) -> None:
         self.inputs, self.outputs = model.inputs, model.outputs
-        source = model.proto
+        model = upgraded(inlined(model))
+        source, self.steered = model.proto, depends_on_caller(model)
         try:
             # Fed like inputs, since the evaluator reads neither sparse tensors nor external data from memory.
             self.constants = {tensor.name: _constant(model, tensor) for tensor in source.graph.initializer}
@@ -118,8 +105,9 @@ class _ReferenceRun(Run):
             if self._cancelled:
                 raise Cancelled("the execution was cancelled") from None
             cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
-            kind = Unsupported if isinstance(cause, NotImplementedError | ImportError) else InvalidArgument
-            raise translate(cause, kind, BAD_INPUTS) from None
+            if isinstance(cause, NotImplementedError | ImportError):
+                raise translate(cause, Unsupported, "the reference engine cannot run the model") from None
+            raise run_failure(cause, "the reference engine", session.steered) from None
         finally:
             _current.run = None
 
