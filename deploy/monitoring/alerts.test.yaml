@@ -125,3 +125,19 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: "Callers keep failing to authenticate to a."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'nnservice_queue_seconds_sum{instance="a", model="waits"}', values: 0+50x30}
+      - {series: 'nnservice_queue_seconds_count{instance="a", model="waits"}', values: 0+100x30}
+      - {series: 'nnservice_engine_seconds_sum{instance="a", model="waits"}', values: 0+5x30}
+      - {series: 'nnservice_queue_seconds_sum{instance="a", model="computes"}', values: 0+50x30}
+      - {series: 'nnservice_queue_seconds_count{instance="a", model="computes"}', values: 0+100x30}
+      - {series: 'nnservice_engine_seconds_sum{instance="a", model="computes"}', values: 0+50x30}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: NnserviceModelWaiting}
+      - eval_time: 15m
+        alertname: NnserviceModelWaiting
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, model: waits}
+            exp_annotations: {summary: Requests for waits on a spend most of their time in its queue.}

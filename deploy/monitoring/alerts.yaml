@@ -48,6 +48,17 @@ groups:
         annotations:
           summary: "Executions are waiting on {{ $labels.instance }}; it needs more cores or more replicas."
 
+      - alert: NnserviceModelWaiting
+        expr: |
+          sum by (instance, model) (rate(nnservice_queue_seconds_sum[5m]))
+            > 4 * sum by (instance, model) (rate(nnservice_engine_seconds_sum[5m]))
+          and sum by (instance, model) (rate(nnservice_queue_seconds_sum[5m]))
+            > 0.1 * sum by (instance, model) (rate(nnservice_queue_seconds_count[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests for {{ $labels.model }} on {{ $labels.instance }} spend most of their time in its queue."
+
       - alert: NnserviceMemoryNearLimit
         expr: nnservice_memory_bytes / nnservice_memory_limit_bytes > 0.9
         for: 10m
