@@ -49,6 +49,8 @@ class Layout:
         self._staging, self._wanted = staging, outputs
         self._inputs = _Placed(staging, inputs, [argument.length for argument in inputs])
         self._outputs = _Placed(staging, (), ())
+        self.input_arguments = self._inputs.arguments
+        """With the places that staged ones were given. `output_arguments` is the same for the outputs."""
         self.inputs = self._inputs.memories
         """Where to write each staged input; None for the others."""
         try:
@@ -126,6 +128,7 @@ class Layout:
     def _place_outputs(self, sizes: Sequence[int]) -> None:
         old, self._outputs = self._outputs, _Placed(self._staging, self._wanted, sizes)
         old.free(self._staging)
+        self.output_arguments = self._outputs.arguments
         self.size = self._inputs.size + self._outputs.size
         self.message = pb.Execution(
             inputs=map(Argument.pack, self._inputs.arguments),

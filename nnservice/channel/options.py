@@ -13,9 +13,13 @@ class RunOptions(NamedTuple):
     measure: bool = False
     bind_only: bool = False
     nice: int = 0
+    queue_timeout: float = 0
+    max_queue: int = 0
 
     def control(self) -> pb.Control:
-        control = pb.Control(measure=self.measure, bind_only=self.bind_only, nice=self.nice)
+        control = pb.Control(measure=self.measure, bind_only=self.bind_only, nice=self.nice, max_queue=self.max_queue)
+        if self.queue_timeout:
+            control.queue_timeout_ns = _nanoseconds(self.queue_timeout)
         if self.deadline is not None:
             control.timeout_ns = _nanoseconds(self.deadline - monotonic())
         if self.loop_timeout is not None:

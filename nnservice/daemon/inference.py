@@ -21,6 +21,7 @@ from nnservice.daemon.request_log import RequestLog
 from nnservice.errors import Cancelled, InvalidArgument, NotFound, ResourceExhausted, Unavailable
 from nnservice.numerics.elements import Bytes
 
+_LARGEST_SORT = 8 << 10  # bytes of scores that may be ranked on the event loop
 _ZEROS = memoryview(bytes(64 << 10))
 
 
@@ -41,9 +42,9 @@ class Inference:
     def start(self, request: InferenceRequest) -> None:
         request.inference, request.began = self, monotonic()
         try:
-            if self.closing:
+            if self.closing and request.weight:
                 raise Unavailable("the daemon is shutting down")
-            self._requests.take(1, request.caller.user)
+            self._requests.take(request.weight, request.caller.user)
         except (Unavailable, ResourceExhausted) as error:
             self._report_failure(request, error)
         else:
@@ -62,6 +63,9 @@ class Inference:
         if plan.buffers:
             _unlock_buffers(plan)
         if error is None:
+            if plan.classifies and not request.classified:
+                spawn(self._classify(request))
+                return
             statistics, now = plan.target.statistics, monotonic()
             elapsed = now - request.began
             try:
@@ -79,13 +83,13 @@ class Inference:
                     self._log.note(request, elapsed, None)
                 return
         block = request.layout.output_block
-        _recycle(plan, request.layout, [block.memory] if block else [])
+        _recycle(request, [block.memory] if block else [])
         self._retry_or_fail(request, error)
 
     def release(self, request: InferenceRequest) -> None:
         """The edge has sent the outputs."""
-        self._requests.give_back(1, request.caller.user)
-        _recycle(request.plan, request.layout, request.layout.outputs)
+        self._requests.give_back(request.weight, request.caller.user)
+        _recycle(request, request.layout.outputs)
 
     def _send(self, request: InferenceRequest) -> None:
         try:
@@ -100,7 +104,7 @@ class Inference:
         except NeedsPool:
             layout = None
         except Exception as error:
-            self._requests.give_back(1, request.caller.user)
+            self._requests.give_back(request.weight, request.caller.user)
             self._report_failure(request, error)
             return
         self.running.add(request)
@@ -135,6 +139,15 @@ class Inference:
         else:
             plan.pipeline.submit(request)
 
+    async def _classify(self, request: InferenceRequest) -> None:
+        try:
+            small = sum(map(len, filter(None, request.layout.outputs))) <= _LARGEST_SORT
+            request.classified = request.outputs() if small else await in_thread(request.outputs)
+        except Exception as error:
+            self.finish(request, error)
+        else:
+            self.finish(request, None)
+
     async def _take_layout(self, plan: Plan) -> Layout:
         try:
             return await plan.pipeline.with_memory(plan.take)
@@ -147,7 +160,7 @@ class Inference:
         if isinstance(error, NotFound) and request.plan.outdated and not (request.streamed or request.cancelled):
             self._send(request)
         else:
-            self._requests.give_back(1, request.caller.user)
+            self._requests.give_back(request.weight, request.caller.user)
             self._report_failure(request, error)
 
     def _report_failure(self, request: InferenceRequest, error: Exception) -> None:
@@ -161,9 +174,15 @@ class Inference:
         request.fail(error)
 
 
-def _recycle(plan: Plan, layout: Layout, written: list[memoryview | None]) -> None:
+def _recycle(request: InferenceRequest, written: list[memoryview | None]) -> None:
     """Clear the outputs first: an engine that left part of one unwritten would hand this caller's bytes to the next."""
-    if layout.size > LARGEST_COPY and sum(map(len, filter(None, written))) > LARGEST_COPY:
+    plan, layout, steps = request.plan, request.layout, request.steps
+    if steps is not None:  # the outputs of an ensemble lie in the layouts of its steps
+        request.steps = None
+        for step in steps:
+            step.release()
+        plan.give_back(layout)
+    elif layout.size > LARGEST_COPY and sum(map(len, filter(None, written))) > LARGEST_COPY:
         spawn(in_thread(_clear, written)).add_done_callback(lambda _: plan.give_back(layout))
     else:
         _clear(written)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from nnservice.channel.options import DEFAULT_OPTIONS, RunOptions
 from nnservice.channel.plans import RequestPlan
 from nnservice.channel.wire import OMITTED, STAGED, Argument
+from nnservice.daemon.declared import DeclaredRequest
 from nnservice.daemon.models.prepared import Prepared
 from nnservice.daemon.repository.served import Served
 from nnservice.daemon.request import Description, Place, Tensor
@@ -26,18 +27,19 @@ class Plan(RequestPlan):
         target: Served | Prepared,
         relay: Relay,
         find_pool: Callable[[Place], PoolEntry],
-        nice: int,
         settings: Settings,
+        declared: DeclaredRequest | None = None,
     ) -> None:
         """`target` is what the request's model resolved to. The plan holds for as long as that is not retired."""
         self.description, self.target, self.relay = description, target, relay
-        self.model, self.pipeline = relay.model, relay.pipeline
+        self.pipeline, self.declared = relay.pipeline, declared
+        self.classifies = bool(declared and declared.classifies)
         self._find_pool, self._max_tensor_size = find_pool, settings.max_tensor_size
         self.pools: set[PoolEntry] = set()
         """The caller's pools, buffers and regions that it names."""
         self.buffers: dict[PoolEntry, bool] = {}
         """The buffers among them, and whether each is written."""
-        signature = self.model.signature
+        signature = target.signature
 
         order = _positions(signature.inputs, description.inputs, "input")
         given = {index: tensor for index, tensor in zip(order, description.inputs, strict=True) if not tensor.omitted}
@@ -57,9 +59,17 @@ class Plan(RequestPlan):
         """The outputs to send, in order: which of the model's each is, and the name to send it under."""
 
         first = next((argument.shape for argument in inputs if argument.shape), ())
-        self.rows = first[0] if first and self.model.options.max_batch > 1 else 1
+        self.rows = declared.rows if declared else first[0] if first and target.info.options.max_batch > 1 else 1
         self.timeout = description.timeout
-        options = RunOptions(None, description.loop_timeout, description.measure, description.bind_only, nice)
+        options = RunOptions(
+            None,
+            description.loop_timeout,
+            description.measure,
+            description.bind_only,
+            description.nice or 0,
+            description.queue_timeout,
+            description.max_queue,
+        )
         self.options = DEFAULT_OPTIONS if options == DEFAULT_OPTIONS else options
         self.immediate = inline <= LARGEST_COPY and not self.buffers
         """Whether a request can be staged and sent without waiting for anything."""
@@ -75,11 +85,6 @@ class Plan(RequestPlan):
             if not spec.optional:
                 raise InvalidArgument(f"{where} ({spec}) is missing")
             return Argument(spec.type, pool=OMITTED)
-        if self.description.served:
-            if tensor.type is not spec.type:
-                raise InvalidArgument(f"{where} is {tensor.type}, but the model takes {spec}")
-            if not spec.admits(tensor.shape):
-                raise InvalidArgument(f"{where} has shape {list(tensor.shape)}, but the model takes {spec}")
         argument, is_buffer = self._argument(spec, tensor, where, written=False)
         if is_buffer:  # which has its own shape and length
             return argument

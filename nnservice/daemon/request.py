@@ -12,6 +12,8 @@ from nnservice.daemon.caller import Caller
 from nnservice.numerics.elements import Bytes, ElementType, Shape
 
 if TYPE_CHECKING:
+    from nnservice.daemon.declared import Output
+    from nnservice.daemon.ensemble.relay import EnsembleRelay
     from nnservice.daemon.inference import Inference
     from nnservice.daemon.models.prepared import Prepared
     from nnservice.daemon.plan import Plan
@@ -40,6 +42,8 @@ class Tensor(NamedTuple):
     """Without one, an input's bytes are in the request's `data`, and an output's go in the response."""
     rounding: Rounding | None = None
     omitted: bool = False
+    classes: int = 0
+    """Above 0, an output is given as this many of its highest scores."""
 
 
 class Description(NamedTuple):
@@ -59,7 +63,11 @@ class Description(NamedTuple):
     measure: bool = False
     bind_only: bool = False
     served: bool = False
-    """Whether it is meant as Triton means it: for a model of --models, by name, in that model's own types."""
+    """Whether it is meant as Triton means it: for a model of --models, by name, as its config declares it."""
+    level: int = 0
+    """Triton's priority: 1 is the highest, and 0 the model's default."""
+    queue_timeout: float = 0
+    max_queue: int = 0
 
 
 class InferenceRequest(Job):
@@ -93,7 +101,19 @@ class InferenceRequest(Job):
         """A header of the call, for tracing."""
         return None
 
+    def outputs(self) -> "list[Output]":
+        """For `respond`, if the description is `served`. Cache them only if the plan does not classify."""
+        assert self.plan.declared
+        return self.classified or self.plan.declared.outputs(self.layout)
+
     # The rest belongs to the service.
+    weight = 1
+    """How much it counts against --max-requests. A step of an ensemble was admitted with the ensemble."""
+    ensemble: "EnsembleRelay | None" = None
+    """Set for a step."""
+    steps: "list[InferenceRequest] | None" = None
+    """Of a request to an ensemble, those that are running or hold outputs."""
+    classified: "list[Output] | None" = None
     target: "Served | Prepared | None" = None
     plan: "Plan"
     inference: "Inference"

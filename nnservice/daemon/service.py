@@ -20,6 +20,7 @@ from nnservice.daemon.models.source import Source
 from nnservice.daemon.models.table import ModelTable
 from nnservice.daemon.models.upload import receive_model
 from nnservice.daemon.plan import Plan
+from nnservice.daemon.planner import Planner
 from nnservice.daemon.quota import Charge, Limits
 from nnservice.daemon.readiness import Readiness
 from nnservice.daemon.repository.host import Host
@@ -35,9 +36,8 @@ from nnservice.daemon.resources.regions import Region, Regions
 from nnservice.daemon.settings import Settings
 from nnservice.daemon.workers.bursts import Bursts
 from nnservice.daemon.workers.process import Death, Worker
-from nnservice.daemon.workers.relay import Relay
 from nnservice.daemon.workers.supervisor import Supervisor
-from nnservice.errors import InvalidArgument, PermissionDenied, Unavailable, UnknownModel
+from nnservice.errors import InvalidArgument, PermissionDenied, Unavailable, UnknownModel, Unsupported
 from nnservice.numerics.elements import Bytes
 from nnservice.v1 import service_pb2 as pb
 from nnservice.v1 import side_pb2, worker_pb2
@@ -54,7 +54,6 @@ class InferenceService:
         self._pools = PoolTable(settings, self.limits, self._forget_pool)
         self._bursts = Bursts()
         self._models = ModelTable(settings, self.supervisor, self.limits, self._forget_model)
-        self._relays: dict[Prepared, Relay] = {}
         self._log = RequestLog(settings.slow_request)
         self._inference = Inference(self._plan, self._free_memory, self.limits.requests, self._log)
         self.plans = self._inference.plans
@@ -65,6 +64,7 @@ class InferenceService:
             raise InvalidArgument(f"--engine {settings.engine!r} is not installed; there are {', '.join(engines)}")
         self._closing = threading.Event()
         self.repository = Repository(Host(settings, self._models, self.infer, self.readiness, self._closing))
+        self._planner = Planner(settings, self._pools, self._bursts, self.plans, self.repository.find)
         self._housekeeping = spawn(self._keep_house())
 
     # Inference
@@ -112,7 +112,10 @@ class InferenceService:
         return self.repository.find(model, version)
 
     def find_model(self, caller: Caller, model: str, version: str = "") -> Prepared:
-        return _model_of(self.resolve(caller, model, version))
+        target = self.resolve(caller, model, version)
+        if prepared := target.model if isinstance(target, Served) else target:
+            return prepared
+        raise Unsupported(f"{model!r} is an ensemble, which has no worker of its own for bursts or buffers")
 
     def new_source(self, caller: Caller) -> Source:
         """Somewhere to gather a model's files for `prepare_source`."""
@@ -241,6 +244,9 @@ class InferenceService:
         for model in self._models.all():
             if caller.rights >= Rights.ADMIN or model.name or any(lease.user == user for lease in model.holds):
                 status.models.append(model.status())
+        for versions in self.repository.served.copy().values():
+            for served in (served for served in versions.values() if not served.model):
+                status.models.add(name=served.name, engine=served.info.engine, executions=served.statistics.successes)
         return status
 
     async def close(self) -> None:
@@ -280,22 +286,15 @@ class InferenceService:
         caller, description = request.caller, request.describe()
         named = (description.model, description.version)
         request.target = target = self.repository.find(*named) if description.served else self.resolve(caller, *named)
-        if (model := _model_of(target)).retired:
-            raise UnknownModel(f"model {description.model[:80]!r} is no longer served")
-        if not target.statistics.last_request:
-            target.statistics.earlier_runs = model.relayed_runs
-        if model not in self._relays:
-            self._relays[model] = Relay(self.settings, self._pools, self._bursts, model)
 
         def find_pool(place: Place) -> PoolEntry:
             if isinstance(place.pool, str):
                 return self._regions.find(caller.user, place.pool).entry
             return self._pools.find(self._leases.require(caller), place.pool)
 
-        nice = (
-            nice_of(self._leases.find(caller), description.priority) if description.nice is None else description.nice
-        )
-        return Plan(description, target, self._relays[model], find_pool, nice, self.settings)
+        if description.nice is None:
+            description = description._replace(nice=nice_of(self._leases.find(caller), description.priority))
+        return self._planner.plan(request, description, target, find_pool)
 
     async def _receive(
         self, caller: Caller, pieces: AsyncIterator[pb.PrepareRequest]
@@ -322,7 +321,7 @@ class InferenceService:
 
     def _rank(self, lease: Lease) -> None:
         self._bursts.renice(lease)
-        self.plans.discard(lambda plan: plan.description.nice is None)
+        self.plans.discard(lambda plan: not plan.description.served)
 
     def _close_lease(self, lease: Lease) -> None:
         self._leases.remove(lease)
@@ -340,15 +339,12 @@ class InferenceService:
         self.plans.discard(lambda plan: entry in plan.pools)
 
     def _forget_model(self, model: Prepared) -> None:
-        if relay := self._relays.pop(model, None):
-            self.plans.discard(lambda plan: plan.relay is relay)
-            relay.close()
+        self._planner.forget(model)
 
     def _free_memory(self) -> None:
         """Staging memory that is only waiting for the next request gives way to what is needed now."""
         self.plans.discard(lambda plan: True)
-        for relay in self._relays.values():
-            relay.sweep(everything=True)
+        self._planner.sweep(self._inference.running, everything=True)
 
     async def _keep_house(self) -> None:
         while True:
@@ -358,12 +354,5 @@ class InferenceService:
             self._models.expire()
             self.supervisor.evict_idle()
             self.plans.sweep()
-            for relay in self._relays.values():
-                relay.sweep()
+            self._planner.sweep(self._inference.running)
             self._log.flush()
-
-
-def _model_of(target: Served | Prepared) -> Prepared:
-    model = target if isinstance(target, Prepared) else target.model
-    assert model is not None
-    return model

@@ -62,6 +62,14 @@ def declared(name, datatype, dims, reshape=None):
     return tensor if reshape is None else tensor | {"reshape": {"shape": reshape}}
 
 
+def declared_like(tensor, batched):
+    kind = tensor.type.tensor_type
+    datatype = next(
+        name for name, own in ONNX_TYPES.items() if own.upper() == onnx.TensorProto.DataType.Name(kind.elem_type)
+    )
+    return declared(tensor.name, datatype, [axis.dim_value or -1 for axis in kind.shape.dim][batched:] or [1])
+
+
 def _regrouped(rng, dims):
     """The same elements under other extents, with the free ones where a reshape may have them."""
     result, run = [], 1

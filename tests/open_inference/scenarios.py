@@ -70,8 +70,8 @@ def the_whole_answer(client, _):
 
 @scenario
 def every_datatype(client, _):
-    for datatype in ONNX_TYPES.keys() - {"BF16"}:  # Triton's Python backend has none
-        x = extremes(datatype)
+    for datatype in ONNX_TYPES.keys() - {"BF16"}:  # Triton's ONNX Runtime backend has none
+        x = extremes(datatype)[:3]  # it also cuts a string at a NUL
         result = client.infer(f"same_{datatype}", tensors(x=x))
         assert (result.get_output("y").datatype, result.as_numpy("y").tolist()) == (datatype, x.tolist())
 
@@ -153,6 +153,29 @@ def a_stream_outlives_a_failed_request(client, _):
     assert (result.get_response().id, result.as_numpy("y").tolist()) == ("good", [2])
     assert result.get_response().parameters["triton_final_response"].bool_param
     assert answers.empty()
+
+
+@scenario
+def unknown_and_idle_parameters_are_ignored(_, address):
+    unknown = {"content_type": {"string_param": "np"}}
+    wanted = [{"name": "y", "parameters": unknown}]
+    request = raw_request(
+        x={"parameters": unknown}, parameters=unknown | {"sequence_id": {"int64_param": 0}}, outputs=wanted
+    )
+    with stub(address) as service:
+        assert service.ModelInfer(request).raw_output_contents == [f32(1, 1).tobytes()]
+
+
+@scenario
+def classification(client, _):
+    wanted = [triton.InferRequestedOutput("y", class_count=5)]
+    for x, expected in (
+        (f32([1, 2.5], [0, -3]), [[b"4.500000:1", b"3.000000:0"], [b"2.000000:0", b"-1.000000:1"]]),
+        (f32([1, 0], [0, 1]), [[b"3.000000:0", b"2.000000:1"], [b"3.000000:1", b"2.000000:0"]]),
+    ):
+        assert client.infer("batched", tensors(x=x), outputs=wanted).as_numpy("y").tolist() == expected
+    with refused("INVALID_ARGUMENT"):
+        client.infer("same_BOOL", tensors(x=np.array([True])), outputs=wanted)
 
 
 @scenario
@@ -253,6 +276,12 @@ def _add(**options):
     return lambda client: client.infer("add", tensors(x=f32(1, 2)), **options)
 
 
+def _no_classes(client):
+    wanted = triton.InferRequestedOutput("y")
+    wanted._get_tensor().parameters["classification"].int64_param = 0
+    client.infer("add", tensors(x=f32(1, 2)), outputs=[wanted])
+
+
 # Where the two differ on purpose: the call, our status, and Triton's. docs/triton.md lists them.
 DIFFERENCES = {
     "small output": (_into_too_small_a_region, "INVALID_ARGUMENT", "INTERNAL"),
@@ -273,8 +302,13 @@ DIFFERENCES = {
         "OK",
         "INVALID_ARGUMENT",
     ),
-    "classification": (_add(outputs=[triton.InferRequestedOutput("y", class_count=1)]), "UNIMPLEMENTED", "OK"),
-    "sequence": (_add(sequence_id=1), "UNIMPLEMENTED", "OK"),
-    "custom parameter": (_add(parameters={"temperature": 1}), "UNIMPLEMENTED", "OK"),
+    "no classes": (_no_classes, "OK", "INVALID_ARGUMENT"),
+    "classes of FP16": (
+        lambda client: client.infer(
+            "same_FP16", tensors(x=np.float16([1])), outputs=[triton.InferRequestedOutput("y", 1)]
+        ),
+        "OK",
+        "INVALID_ARGUMENT",
+    ),
     "timeout": (_add(timeout=1), "DEADLINE_EXCEEDED", "OK"),
 }

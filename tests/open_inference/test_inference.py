@@ -112,8 +112,8 @@ def test_both_clients_in_one_process_reach_the_same_model(stock, address):
 def test_server_metadata_names_only_what_is_offered(stock):
     metadata = stock.get_server_metadata()
     assert metadata.name == "nnservice"
-    assert {"model_repository", "statistics", "system_shared_memory"} <= set(metadata.extensions)
-    assert not {"classification", "sequence", "cuda_shared_memory", "trace"} & set(metadata.extensions)
+    assert {"classification", "model_repository", "statistics", "system_shared_memory"} <= set(metadata.extensions)
+    assert not {"sequence", "cuda_shared_memory", "trace"} & set(metadata.extensions)
 
 
 @pytest.mark.parametrize("datatype", ONNX_TYPES)
@@ -183,6 +183,33 @@ def test_a_stream_answers_in_order_and_names_the_request_that_failed(address):
         with refused("NOT_FOUND", "absent"):
             list(service.ModelStreamInfer(iter(requests), metadata=[("triton_grpc_error", "true")]))
     assert [(a.infer_response.id, bool(a.error_message)) for a in answers] == [(str(k), k == 2) for k in range(5)]
+    assert all(answer.infer_response.parameters["triton_final_response"].bool_param for answer in answers)
+
+
+def test_a_failed_streamed_request_names_its_model_and_version(address):
+    requests = [raw_request(x={"datatype": "INT32"}), typed("INT8", "int_contents", [128])]
+    with stub(address) as service:
+        answers = [answer.infer_response for answer in service.ModelStreamInfer(iter(requests))]
+    assert [(a.model_name, a.model_version) for a in answers] == [("add", "1"), ("same_INT8", "")]
+
+
+def test_the_requests_of_a_stream_overlap(server, stock):
+    def successes():
+        return stock.get_inference_statistics("add").model_stats[0].inference_stats.success.count
+
+    before = successes()
+    stock.start_stream(lambda result, error: None)
+    stock.async_stream_infer("count", forever())
+    stock.async_stream_infer("add", tensors(x=f32(1)))
+    eventually(lambda: successes() == before + 1)
+    stock.stop_stream(cancel_requests=True)
+    eventually(lambda: not server.metric("nnservice_executions_running"))
+
+
+def test_a_long_stream_is_answered_whole_and_in_order(address):
+    requests = [raw_request(id=str(k), model_name=["add", "same_FP32"][k % 2]) for k in range(1000)]
+    with stub(address) as service:
+        assert [int(a.infer_response.id) for a in service.ModelStreamInfer(iter(requests))] == list(range(1000))
 
 
 def test_asyncio(address):
@@ -245,8 +272,7 @@ def test_what_is_not_offered_says_why(stock):
         "use system shared memory": lambda: stock.register_cuda_shared_memory("r", b"", 0, 4),
         "tracing": stock.get_trace_settings,
         "log": stock.get_log_settings,
-        "'file:1/model.onnx'": lambda: stock.load_model("add", files={"file:1/model.onnx": b""}),
-        "no model keeps state": lambda: stock.infer("add", tensors(x=f32(1)), sequence_id="a"),
+        "cannot bring files": lambda: stock.load_model("add", files={"file:1/model.onnx": b""}),
         "no such datatype": lambda: stock.get_model_metadata("complex"),
     }.items():
         with refused("UNIMPLEMENTED", reason):
@@ -287,4 +313,4 @@ def test_a_damaged_request_is_the_callers_fault(server):
             damaged = bytearray(rng.choice(originals).SerializeToString())
             damaged[rng.randrange(len(damaged))] = rng.choice([0, 1, 2, 127, 255, rng.randrange(256)])
             codes.add(call.future(bytes(damaged)).code().name)
-    assert codes == {"OK", "INVALID_ARGUMENT", "NOT_FOUND", "UNIMPLEMENTED"}
+    assert codes == {"OK", "INVALID_ARGUMENT", "NOT_FOUND"}

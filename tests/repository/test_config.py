@@ -97,7 +97,7 @@ def test_fields_reach_the_model_and_the_settings_win(folder):
     assert [folder.k("a"), folder.k("b")] == [2, 2]
     with Grpc(daemon.target) as native:
         options = [native.GetModel(pb.ModelId(id=name)).options for name in "ab"]
-    assert [(o.threads, o.max_batch) for o in options] == [(2, 8), (1, 16)]
+    assert [(o.threads, o.max_batch, o.batch_delay_ns) for o in options] == [(2, 8, 3000), (1, 16, 3000)]
     ignored = ["dynamic_batching.preferred_batch_size", "instance_group.count", "parameters.enable_mem_arena"]
     assert daemon.log.count(f"are ignored: {ignored}") == 2
 

@@ -183,6 +183,11 @@ class Attempt:
         config.name, config.platform, config.backend = name, _PLATFORMS.get(engine, engine), engine if model else ""
         if not config.HasField("version_policy"):
             config.version_policy.latest.num_versions = 1
+        if config.HasField("dynamic_batching") and config.max_batch_size:
+            sizes = config.dynamic_batching.preferred_batch_size
+            sizes[:] = sizes or [config.max_batch_size]
+        if not model:
+            config.model_transaction_policy.SetInParent()
         if model and self.version.folder and not config.default_model_filename:
             config.default_model_filename = Path(self._files[MAIN]).relative_to(self.version.folder).parts[0]
         return interface

@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from nnservice.daemon.models.prepared import Prepared
-from nnservice.daemon.repository.config.tensors import Interface
+from nnservice.daemon.repository.config.parsing import ENSEMBLE
+from nnservice.daemon.repository.config.tensors import Interface, has_batch_axis
 from nnservice.daemon.statistics import Statistics
+from nnservice.model.signature import Signature
+from nnservice.v1 import service_pb2 as pb
 
 
 @dataclass(eq=False)
@@ -24,3 +28,24 @@ class Served:
     statistics: Statistics = field(default_factory=Statistics)
     retired: bool = field(default=False, init=False)
     """Set once `Repository.find` may give another answer, and before the model is released."""
+
+    @cached_property
+    def signature(self) -> Signature:
+        """Its own tensors, inside any reshapes."""
+        if self.model:
+            return self.model.signature
+        return Signature(
+            *(tuple(each.inside for each in side) for side in (self.interface.inputs, self.interface.outputs))
+        )
+
+    @cached_property
+    def info(self) -> pb.ModelInfo:
+        if self.model:
+            return self.model.info
+        inputs, outputs = ([spec.pack() for spec in specs] for specs in self.signature)
+        return pb.ModelInfo(id=self.name, engine=ENSEMBLE, inputs=inputs, outputs=outputs)
+
+    @cached_property
+    def batched(self) -> bool:
+        """Whether Triton would take the first axis of each tensor for the batch."""
+        return has_batch_axis(self.signature) if self.config is None else self.config.max_batch_size > 0

@@ -70,7 +70,7 @@ class NativeEdge:
 
     @unary(pb.ModelId)
     async def GetModel(self, call: Call, request: pb.ModelId) -> pb.ModelInfo:
-        return self._service.find_model(caller_of(call), request.id, request.version).info
+        return self._service.resolve(caller_of(call), request.id, request.version).info
 
     @unary(pb.ModelId)
     async def ReleaseModel(self, call: Call, request: pb.ModelId) -> pb.Empty:

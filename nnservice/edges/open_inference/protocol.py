@@ -1,16 +1,15 @@
 """The protocol's messages, datatypes and parameters."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from nnservice.errors import InvalidArgument, Unsupported
-from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import Bytes, ElementType, encode
 from nnservice.v1.foreign import open_inference
 
 pb = open_inference
+T = TypeVar("T", bool, int, str)
 
 # Each type's name, and the field of InferTensorContents that holds it.
 _DATATYPES = {
@@ -31,17 +30,12 @@ _DATATYPES = {
 }
 _ELEMENTS = {name: element for element, (name, _) in _DATATYPES.items()}
 _KINDS = {bool: "a bool", int: "an integer", str: "a string"}
-_REASONS = {
-    "classification": "ask for the scores, and rank them in the client",
-    "config": "settings come from the model's folder",
-    **dict.fromkeys(("sequence_id", "sequence_start", "sequence_end"), "no model keeps state between requests"),
-}
 
 
-def datatype(spec: TensorSpec) -> str:
-    if spec.type not in _DATATYPES:
-        raise Unsupported(f"{spec.name!r} is {spec}, and the Open Inference Protocol has no such datatype")
-    return _DATATYPES[spec.type][0]
+def datatype(name: str, element: ElementType) -> str:
+    if element not in _DATATYPES:
+        raise Unsupported(f"{name!r} is {element}, and the Open Inference Protocol has no such datatype")
+    return _DATATYPES[element][0]
 
 
 def element_of(tensor: Any) -> ElementType:
@@ -72,17 +66,14 @@ def raw_contents(tensor: Any) -> Bytes:
     return encode(np.array(values, element.dtype))
 
 
-def read_parameters(given: Mapping[str, Any], known: Mapping[str, type], where: str) -> dict[str, Any]:
-    """Their values. One that we do not know is refused, since ignoring it could change what the answer means."""
-    values = {}
-    for key, parameter in given.items():
-        if key not in known:
-            reason = _REASONS.get(key) or f"it may have {', '.join(known) or 'none'}"
-            raise Unsupported(f"{where} has the parameter {key!r}, which is not offered: {reason}")
-        choice = parameter.WhichOneof("parameter_choice")
-        values[key] = value = choice and getattr(parameter, choice)
-        if type(value) is not known[key]:
-            raise InvalidArgument(f"{where} has {key} = {value!r}, but it must be {_KINDS[known[key]]}")
-        if isinstance(value, int) and value < 0:
-            raise InvalidArgument(f"{where} has {key} = {value}, but it cannot be negative")
-    return values
+def parameter(message: Any, key: str, default: T, where: str) -> T:
+    """One of a message's `parameters`, which must have the type of the default."""
+    if key not in message.parameters:
+        return default
+    choice = message.parameters[key].WhichOneof("parameter_choice")
+    value: T = choice and getattr(message.parameters[key], choice)
+    if type(value) is not type(default):
+        raise InvalidArgument(f"{where} has {key} = {value!r}, but it must be {_KINDS[type(default)]}")
+    if isinstance(value, int) and value < 0:
+        raise InvalidArgument(f"{where} has {key} = {value}, but it cannot be negative")
+    return value

@@ -36,7 +36,7 @@ TABLE: dict[Treatment, dict[str, str]] = {
         "request's `priority`.",
         "dynamic_batching.default_queue_policy dynamic_batching.priority_queue_policy": "How long requests may wait, "
         "and how many.",
-        "dynamic_batching.preserve_ordering": "The requests of a stream are answered in order.",
+        "dynamic_batching.preserve_ordering": "The requests of a stream are always answered in order.",
         "sequence_batching": "State, control inputs and the idle timeout of sequences.",
         "ensemble_scheduling": "The steps of an ensemble.",
         "model_warmup": "Run before the version is served, in place of made-up inputs. A failure fails the load.",

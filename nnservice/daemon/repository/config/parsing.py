@@ -28,7 +28,7 @@ def read_config(path: str) -> Any:
     # Comments may be in any encoding, as they may for Triton.
     text = read_file(path, _MAX_SIZE).decode("utf-8-sig", errors="replace")
     with _blaming(repr(path)):
-        return _checked(text_format.ParseLines(re.split("\r\n|\r|\n", text), open_inference.ModelConfig()))
+        return _checked(text_format.Parse(re.sub("\r\n?", "\n", text), open_inference.ModelConfig()))
 
 
 def parse_config(text: str) -> Any:

@@ -51,7 +51,7 @@ def check_wiring(config: Any) -> None:
 
 def check_steps(config: Any, interface: Interface, find: Callable[[str, str], Interface]) -> None:
     """Each step's model is served, and agrees with the others on every tensor's type and shape."""
-    sources = {tensor.name: (_inside(tensor), "the ensemble's input") for tensor in interface.inputs}
+    sources = {tensor.name: (tensor.inside, "the ensemble's input") for tensor in interface.inputs}
     for step in in_order(config):
         try:
             model = find(step.model_name, version_of(step))
@@ -68,14 +68,7 @@ def check_steps(config: Any, interface: Interface, find: Callable[[str, str], In
         except (InvalidArgument, NotFound, Unavailable) as error:
             raise InvalidModel(f"step {step.model_name!r}: {error}") from None
     for tensor in interface.outputs:
-        _check_fit(tensor.name, _inside(tensor), *sources[tensor.name])
-
-
-def _inside(tensor: Declared) -> Declared:
-    """An ensemble's own input or output, as its steps see it."""
-    if tensor.reshape is None:
-        return tensor
-    return Declared(tensor.name, tensor.type, tuple("" if n == -1 else n for n in tensor.reshape), index=tensor.index)
+        _check_fit(tensor.name, tensor.inside, *sources[tensor.name])
 
 
 def _check_fit(name: str, wanted: Declared, given: Declared, source: str) -> None:

@@ -1,10 +1,10 @@
 """The inputs and outputs that a config declares, checked against the model's and completed from them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from nnservice.errors import InvalidArgument, InvalidModel
+from nnservice.errors import Error, InvalidArgument, InvalidModel
 from nnservice.model.signature import Signature, TensorSpec, index_of
 from nnservice.numerics.elements import ElementType, Shape
 from nnservice.v1.foreign import open_inference
@@ -33,6 +33,13 @@ class Declared(TensorSpec):
         """The protocol cannot say that a rank is unknown."""
         return (-1,) if self.shape is None else tuple(-1 if isinstance(n, str) else n for n in self.shape)
 
+    @property
+    def inside(self) -> "Declared":
+        """As the model, or the steps of an ensemble, see it."""
+        if self.reshape is None:
+            return self
+        return replace(self, shape=tuple("" if extent == -1 else extent for extent in self.reshape), reshape=None)
+
     def to_model(self, shape: Shape) -> Shape:
         """The shape that the model is given, for one that this input admits."""
         return shape if self.reshape is None else _carry(shape, self.dims, self.reshape)
@@ -42,7 +49,7 @@ class Declared(TensorSpec):
         if self.reshape is None:
             return shape
         if not compatible(shape, self.reshape):
-            raise InvalidModel(f"output {self.name!r} has shape {list(shape)}, but its config says {[*self.reshape]}")
+            raise Error(f"output {self.name!r} has shape {list(shape)}, but its config says {[*self.reshape]}")
         return _carry(shape, self.reshape, self.dims)
 
 
@@ -51,6 +58,8 @@ class Interface(NamedTuple):
     outputs: tuple[Declared, ...]
     max_rows: int = 0
     """Above 0, the inputs of a request have the same first extent, which is at most this."""
+    guessed: bool = False
+    """Whether a config left all the tensors to the model."""
 
     @classmethod
     def of(cls, signature: Signature) -> "Interface":
@@ -68,7 +77,7 @@ def declare(config: Any, signature: Signature | None) -> Interface:
 
     An ensemble has no `signature`, and is what its config says.
     """
-    max_rows = config.max_batch_size
+    max_rows, guessed = config.max_batch_size, not (config.max_batch_size or config.input or config.output)
     if signature is None:
         inputs, outputs = (
             tuple(_declared(config, tensor, index) for index, tensor in enumerate(tensors))
@@ -87,7 +96,7 @@ def declare(config: Any, signature: Signature | None) -> Interface:
     for index, spec in enumerate(signature.inputs):
         if index not in given and spec.name not in fed and not spec.optional:
             raise InvalidModel(f"the model needs the input {spec.name!r} ({spec}), which is not declared")
-    return Interface(inputs, outputs, max_rows)
+    return Interface(inputs, outputs, max_rows, guessed)
 
 
 def _as_it_is(spec: TensorSpec, index: int) -> Declared:
@@ -99,10 +108,14 @@ def _carry(shape: Shape, source: Sequence[int], target: Sequence[int]) -> Shape:
     return tuple(next(free) if pattern == -1 else pattern for pattern in target)
 
 
-def _can_batch(config: Any, signature: Signature) -> bool:
+def has_batch_axis(signature: Signature) -> bool:
     specs = [spec for spec in (*signature.inputs, *signature.outputs) if not spec.optional]
-    ranks = {spec.name: len(spec.shape or ()) for spec in specs}
-    return all(spec.shape and isinstance(spec.shape[0], str) for spec in specs) and all(
+    return all(spec.shape and isinstance(spec.shape[0], str) for spec in specs)
+
+
+def _can_batch(config: Any, signature: Signature) -> bool:
+    ranks = {spec.name: len(spec.shape or ()) for spec in (*signature.inputs, *signature.outputs)}
+    return has_batch_axis(signature) and all(
         len(tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims) + 1 == ranks.get(tensor.name)
         for tensor in (*config.input, *config.output)
     )
@@ -158,7 +171,7 @@ def _checked(config: Any, role: str, tensor: Any, spec: TensorSpec, index: int) 
         return declared
     if rows and spec.shape and isinstance(spec.shape[0], int) and not rows == spec.shape[0] == 1:
         raise InvalidModel(f"max_batch_size is {rows}, but the first axis of the model's {where} is fixed: {spec}")
-    if not compatible(declared.dims if declared.reshape is None else declared.reshape, _as_it_is(spec, 0).dims):
+    if not compatible(declared.inside.dims, _as_it_is(spec, 0).dims):
         stated = f"reshape {tensor.reshape.shape}" if tensor.HasField("reshape") else f"dims {tensor.dims}"
         after = " after the batch axis that max_batch_size adds" * (rows > 0)
         raise InvalidModel(f"{where} has {stated}{after}, but the model's is {spec}")
