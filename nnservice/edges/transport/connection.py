@@ -191,6 +191,9 @@ class Connection:
         """When the bytes that are being handled were read."""
         self.body_bytes = 0
         """Bytes of incomplete messages received since the last check."""
+        self.guard_version = -1
+        self._caller: Caller | None = None
+        """Of every request, unless each brings a token."""
         self._trusted = not (front.guard and front.guard.authenticates(peer))
         self._sent_at_check = -1
         self._checks = self._charged = 0
@@ -201,10 +204,23 @@ class Connection:
         front.connections.add(self)
 
     def identify(self, headers: dict[bytes, bytes]) -> Caller:
+        """Raises Unauthenticated. Whoever calls it must call `refresh_credentials` once for each read."""
+        if self._caller:
+            return self._caller
         guard = self.front.guard
         caller = guard.identify(self.peer, headers.get(b"authorization", b"")) if guard else Caller()
+        if not (guard and guard.needs_token(self.peer)):
+            self._caller = caller
         self._trusted = True
         return caller
+
+    def refresh_credentials(self) -> bool:
+        """Whether the tokens or rights have changed since the last call."""
+        guard = self.front.guard
+        if not guard or not guard.tables or guard.refresh() == self.guard_version:
+            return False
+        self.guard_version, self._caller = guard.version, None
+        return True
 
     def data_received(self, data: memoryview) -> None:
         raise NotImplementedError

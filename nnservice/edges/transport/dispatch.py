@@ -9,6 +9,7 @@ from nnservice.edges.transport.link import Peer
 from nnservice.edges.transport.request import NOBODY, Http2Request, admit
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
+_GRPC = (b"application/grpc", b"application/grpc+", b"application/grpc;")
 
 
 class NewConnection(Connection):
@@ -38,8 +39,7 @@ class NewConnection(Connection):
 
 def _interpret(connection: Http2Connection, headers: dict[bytes, bytes]) -> tuple[Opener, bool]:
     """What to do with streams that have these headers, and whether that may be remembered. Each refusal is counted."""
-    kind = headers.get(b"content-type", b"").partition(b";")[0].partition(b"+")[0]
-    is_grpc = kind == b"application/grpc" and headers[b":method"] == b"POST" and b"origin" not in headers
+    is_grpc = headers.get(b"content-type", b"")[:17] in _GRPC and headers[b":method"] == b"POST" and b"origin" not in headers
     try:
         if is_grpc:
             return call.interpret(connection, headers), True

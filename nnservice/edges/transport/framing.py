@@ -1,6 +1,5 @@
 """gRPC's length-prefixed messages, and its timeout header."""
 
-import re
 import struct
 
 from nnservice.edges.transport.bodies import MIN_MAPPED, Bodies, Body
@@ -11,16 +10,16 @@ from nnservice.edges.transport.status import BrokenFraming
 PREFIX = struct.Struct(">BI")
 """Whether the message is compressed, and its length."""
 
-_TIMEOUT = re.compile(rb"([0-9]{1,18})([HMSmun])")
 _UNITS = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _FOREVER = 1e8
 
 
 def parse_timeout(text: bytes) -> float | None:
     """In seconds. Some clients send the longest timeout that they can to mean none."""
-    if not (match := _TIMEOUT.fullmatch(text)):
+    digits, unit = text[:-1], _UNITS.get(text[-1:])
+    if not (unit and digits.isdigit() and len(digits) < 20):
         raise BrokenFraming(f"{text[:40]!r} is not a grpc-timeout")
-    seconds = int(match[1]) * _UNITS[match[2]]
+    seconds = int(digits) * unit
     return seconds if seconds < _FOREVER else None
 
 

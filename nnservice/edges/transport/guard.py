@@ -38,14 +38,14 @@ class Guard:
             self._tokens = Rotating([settings.tokens], Tokens, partial(self._report, "tokens"))
         if settings.rights:
             self._rights = Rotating([settings.rights], RightsTable, partial(self._report, "rights"))
-        self._tables: list[Rotating[Any]] = [table for table in (self._tokens, self._rights) if table]
+        self.tables: list[Rotating[Any]] = [table for table in (self._tokens, self._rights) if table]
 
     def tls_context(self) -> ssl.SSLContext | None:
         return self._tls.current() if self._tls else None
 
     def refresh(self) -> int:
         """Look at the tokens and rights if that is due, and return `version`."""
-        for table in self._tables:
+        for table in self.tables:
             table.current()
         return self.version
 
@@ -54,11 +54,14 @@ class Guard:
         return self._tokens.current().users() if self._tokens else set()
 
     def is_stale(self) -> bool:
-        return any(files.current() and files.fault for files in (self._tls, *self._tables) if files)
+        return any(files.current() and files.fault for files in (self._tls, *self.tables) if files)
 
     def authenticates(self, peer: Peer) -> bool:
         """On the unix socket, the file's mode has already decided."""
         return peer.kind != "unix" and (self._mutual or self._tokens is not None)
+
+    def needs_token(self, peer: Peer) -> bool:
+        return self._tokens is not None and peer.kind != "unix"
 
     def identify(self, peer: Peer, authorization: bytes) -> Caller:
         if peer.kind == "unix":

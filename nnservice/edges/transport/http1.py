@@ -75,6 +75,7 @@ class Http1Connection(Connection):
             return
         self.now, self.flush_due = monotonic(), True
         self._unparsed += len(data)
+        self.refresh_credentials()
         try:
             self._parse(data)
         except httptools.HttpParserCallbackError:

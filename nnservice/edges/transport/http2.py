@@ -60,7 +60,6 @@ class Http2Connection(Connection):
         self.link, self._interpret = link, interpret
         self.streams: dict[int, Exchange] = {}
         """Until they close, which may be well after their handlers have ended them."""
-        self.guard_version = -1
         self._openers: dict[Headers, Opener] = {}
         self._senders: dict[int, _Sender] = {}
         self._unwanted: set[int] = set()
@@ -88,8 +87,7 @@ class Http2Connection(Connection):
             self.link.abort()
             return
         self.now, self._silent_checks, self.flush_due = monotonic(), 0, True
-        if (guard := self.front.guard) and guard.refresh() != self.guard_version:
-            self.guard_version = guard.version
+        if self.refresh_credentials():
             self._openers.clear()
         events = self._h2.events()
         # Many small frames are far more work than a few large ones.
