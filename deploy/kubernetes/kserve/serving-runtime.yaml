@@ -6,7 +6,7 @@ spec:
   annotations:
     prometheus.kserve.io/port: "9100"
     prometheus.kserve.io/path: /metrics
-  protocolVersions: [grpc-v2]
+  protocolVersions: [v2, grpc-v2]
   # Not selected automatically: an InferenceService asks for it with `runtime: nnservice`.
   supportedModelFormats:
     - {name: onnx, version: "1"}
@@ -24,7 +24,7 @@ spec:
         - --log-format=json
         - --drain-delay=5
         - --drain-timeout=20
-      # Knative allows one port, and takes it for HTTP/2 by this name.
+      # Knative allows one port, and takes it for HTTP/2 by this name. It serves both gRPC and REST, by HTTP/1.1 too.
       ports:
         - {name: h2c, containerPort: 8001, protocol: TCP}
       # The port opens before the models have loaded, so the default probe would be ready too soon.

@@ -39,7 +39,9 @@ class NewConnection(Connection):
 
 def _interpret(connection: Http2Connection, headers: dict[bytes, bytes]) -> tuple[Opener, bool]:
     """What to do with streams that have these headers, and whether that may be remembered. Each refusal is counted."""
-    is_grpc = headers.get(b"content-type", b"")[:17] in _GRPC and headers[b":method"] == b"POST" and b"origin" not in headers
+    is_grpc = (
+        headers.get(b"content-type", b"")[:17] in _GRPC and headers[b":method"] == b"POST" and b"origin" not in headers
+    )
     try:
         if is_grpc:
             return call.interpret(connection, headers), True
