@@ -16,6 +16,7 @@ from nnservice.daemon.settings import Settings
 from nnservice.edges.native import service as native
 from nnservice.edges.nnhal import service as nnhal
 from nnservice.edges.open_inference import service as open_inference
+from nnservice.edges.open_inference.rest.routes import RestEdge
 from nnservice.edges.side_socket import serve_side_socket
 from nnservice.edges.transport import listeners
 from nnservice.edges.transport.server import Server
@@ -38,7 +39,8 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         service.limits.users.update(server.guard.users())
         server.add_service(native.SERVICE, native.NativeEdge(service))
         server.add_service(nnhal.SERVICE, nnhal.DetectionEdge(service))
-        server.add_service(open_inference.SERVICE, open_inference.OpenInferenceEdge(service))
+        server.add_service(open_inference.SERVICE, edge := open_inference.OpenInferenceEdge(service))
+        server.add_http(RestEdge(edge, server.metrics).handle)
         await server.start(registry_of(service), service.readiness, service.limits.memory)
         if side:
             stack.callback(spawn(serve_side_socket(service, side, server.guard.local_caller)).cancel)

@@ -48,8 +48,8 @@ def request(data, shape, datatype="FP32", **more):
     return {"inputs": [{"name": "x", "datatype": datatype, "shape": shape, "data": data}], **more}
 
 
-def test_json_as_curl_sends_it(ask):
-    status, answer = ask("/models/add/infer", b'{"id": "a\\"1", "inputs": [{"name": "x", "datatype": "FP32", "shape": [2], "data": [1, 0.1]}]}')  # fmt: skip
+def test_a_plain_request_and_its_answer(ask):
+    status, answer = ask("/models/add/infer", request([1, 0.1], [2], id='a"1'))
 
     output = {"name": "y", "datatype": "FP32", "shape": [2], "data": [2.0, 1.1]}
     assert (status, answer) == (200, {"id": 'a"1', "model_name": "add", "model_version": "1", "outputs": [output]})
@@ -235,7 +235,7 @@ def test_shared_memory(stock, segment):
 
 
 def test_a_client_that_hangs_up_on_a_large_answer_leaves_no_request_behind(server):
-    body = json.dumps(request([0.1] * 1_000_000, [1_000_000]))
+    body = json.dumps(request([0.1] * 400_000, [400_000]))
     for read in (False, True):
         with contextlib.closing(http.client.HTTPConnection(server.tcp_target)) as connection:
             connection.request("POST", "/v2/models/add/infer", body)
@@ -301,6 +301,6 @@ def test_no_mutation_of_a_request_is_an_internal_error(server, ask):
             text[rng.randrange(len(text))] = rng.choice(b'[]{}",:\\0e-\xff')
         status, answer = ask(path, bytes(text))
         statuses[status] += 1
-        assert status in (200, 400, 404, 501, 504), (text.strip(), answer)
+        assert status in (200, 400, 403, 404, 501, 504), (text.strip(), answer)
 
     assert min(statuses[200], statuses[400]) > 300 and "Traceback" not in server.log

@@ -135,7 +135,7 @@ class InferCall:
         if template.binary:
             headers = (_BINARY, (JSON_LENGTH, b"%d" % len(text)))
             pieces += [outputs[position] for position in template.binary]
-        self._request.respond(200, headers, pieces, sent)  # type: ignore[arg-type]
+        self._request.respond(200, headers, pieces, sent)
 
     def _take_varying(self, document: Any) -> tuple[bytes, dict[int, Any]]:
         """The request's JSON without its id and values, which is the same from call to call; and the values."""
@@ -175,7 +175,7 @@ def split_body(request: HttpRequest) -> tuple[Bytes, Bytes]:
 
 def _binary_parts(inputs: list[Input], binary: Bytes, arrays: dict[int, Any]) -> list[Bytes]:
     """A part for each input, which is empty if its values are in the JSON."""
-    parts, at, in_json = [], 0, 0
+    parts, at, in_json = list[Bytes](), 0, 0
     for each in inputs:
         if (each.binary_size is None) != (each.position in arrays):
             raise InvalidArgument(f"input {each.name!r} needs exactly one of 'data', binary data and shared memory")

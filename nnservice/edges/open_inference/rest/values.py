@@ -34,7 +34,7 @@ _INTEGERS = {
     for sign in ("", "U")
     for bits, code in ((8, "b"), (16, "h"), (32, "i"), (64, "q"))
 }
-_FORMATS = (
+_FORMATS: dict[ElementType, tuple[str, set[type]]] = (
     {element: (code, {int, float}) for element, code in _FLOATS.items()}
     | {element: (code, {int}) for element, code in _INTEGERS.items()}
     | {ElementType.BOOL: ("?", {bool, int}), ElementType.STRING: ("", {str})}
