@@ -99,6 +99,8 @@ def candidates(kind: Format, options: Options) -> list[Engine]:
         raise InvalidArgument(f"there is no engine {options.engine!r}; choose from {', '.join([*ENGINES, AUTO])}")
     if options.precision not in PRECISIONS:
         raise InvalidArgument(f"there is no precision {options.precision!r}; give 'bf16', or none for the model's own")
+    if options.signature and kind is not Format.TFLITE:
+        raise InvalidArgument(f"only .tflite models have signatures, and this one is {kind.value}")
     readers = [engine for engine in ENGINES.values() if kind in engine.formats]
     asked = [engine for engine in readers if options.engine in ("", AUTO, engine.name)]
     if not asked:

@@ -102,7 +102,7 @@ def supported_operations(files: Files, options: Options) -> list[Support]:
     if model and refusal:
         answers = blame(model.proto, refusal, lambda proto: open_onnx(proto, options))
     else:
-        names = [node.op_type for node in model.proto.graph.node] if model else _reader(kind).operations(files)
+        names = [node.op_type for node in model.proto.graph.node] if model else _reader(kind).operations(files, options)
         blamed = {name for name in names if name in refusal} or set(names if refusal else ())
         answers = [Support(name, name not in blamed, refusal if name in blamed else "") for name in names]
     if refusal and not answers:

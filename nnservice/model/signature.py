@@ -1,7 +1,7 @@
 """What a prepared model takes and gives, whatever its format."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from nnservice.channel.wire import Argument
@@ -96,6 +96,22 @@ class Signature(NamedTuple):
             return element.nbytes(shape) if spec.fixed_shape else min(element.nbytes(shape), _LARGEST_GUESS)
 
         return [room(spec, output.type) for spec, output in zip(self.outputs, outputs, strict=True)]
+
+
+def with_names(specs: Sequence[TensorSpec], names: Sequence[Sequence[str]], role: str) -> tuple[TensorSpec, ...]:
+    """Call each tensor by the first of its names that no earlier one has taken; the others become its aliases."""
+    taken: dict[str, None] = {}  # in order
+    for position, candidates in enumerate(names):
+        spare = f"{role}{position}"
+        while spare in taken:
+            spare += "_"
+        taken[next((name for name in candidates if name and name not in taken), spare)] = None
+    named = []
+    for spec, name, candidates in zip(specs, list(taken), names, strict=True):
+        aliases = dict.fromkeys(alias for alias in candidates if alias and alias not in taken)
+        taken |= aliases
+        named.append(replace(spec, name=name, aliases=tuple(aliases)))
+    return tuple(named)
 
 
 def index_of(specs: Sequence[TensorSpec], name: object, role: str) -> int:

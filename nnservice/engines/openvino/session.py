@@ -306,7 +306,7 @@ def _read_ir(files: Files) -> tuple[Any, Array | None]:
         raise _explain(error, InvalidModel, context) from None
 
 
-def operations(files: Files) -> list[str]:
+def operations(files: Files, options: Options) -> list[str]:
     model, _weights = _read_ir(files)
     kinds = [node.get_type_name() for node in model.get_ordered_ops()]
     return [kind for kind in kinds if kind not in ("Parameter", "Constant", "Result")]
