@@ -47,9 +47,9 @@ def _open(files: Files, options: Options) -> Session:
         session.reason = "; ".join(filter(None, [session.reason, model.note]))
         session.metadata = model.metadata
     else:
-        session = _reader(kind).open_native(files, options)
-        if kind is Format.TFLITE and engine.name != session.engine:
-            session = engine.load().open_tflite(files, options, session)
+        session = native = _reader(kind).open_native(files, options)
+        if kind is Format.TFLITE and engine.name != native.engine:
+            session = engine.load().open_tflite(native.program.content, options, native)
     return session
 
 

@@ -32,6 +32,11 @@ class TensorSpec:
         known = tuple(extent for extent in self.shape or () if isinstance(extent, int))
         return known if known == self.shape else None
 
+    @property
+    def can_be_wrong(self) -> bool:
+        """Whether an input that matches can still make a model fail: by a free size, or as an index or a string."""
+        return self.fixed_shape is None or "float" not in str(self.type)
+
     def admits(self, shape: Sequence[int]) -> bool:
         return self.shape is None or (
             len(shape) == len(self.shape)

@@ -78,7 +78,7 @@ def test_what_openvino_would_narrow_is_refused(client):
         client.prepare(parse("(double[1] x) => (double[1] y) { y = Neg(x) }"), engine="openvino")
     with client.prepare(parse("(int64[1] x) => (int64[1] y) { y = Neg(x) }"), engine="openvino") as model:
         assert model.run([np.array([7])])["y"] == -7
-        with pytest.raises(errors.InvalidArgument, match="int32"):
+        with pytest.raises(errors.Unsupported, match="int32"):
             model.run([np.array([1 << 40])])
 
 

@@ -77,8 +77,8 @@ class Program:
         specs, text = self.inputs.values(), workarounds.failed_operation(instance.core, error)
         if LACKS_KERNEL.search(str(error)):
             return translate(error, Unsupported, "LiteRT cannot run the model")
-        can_err = any(spec.fixed_shape is None or "float" not in str(spec.type) for spec in specs)
-        if can_err and (resizing or _BAD_OPERAND.search(str(error).partition("Node number")[0])):
+        refused = resizing or _BAD_OPERAND.search(str(error).partition("Node number")[0])
+        if refused and any(spec.can_be_wrong for spec in specs):
             given = ", ".join(f"{spec.name!r} is {list(shape)}" for spec, shape in zip(specs, shapes, strict=True))
             return translate(error, InvalidArgument, f"{BAD_INPUTS} ({given})", text)
         return translate(error, Error, "LiteRT failed", text)

@@ -1,0 +1,63 @@
+"""From OpenVINO's graph to a compiled model that gives right answers."""
+
+import math
+from typing import Any
+
+from nnservice.engines.interface import Options
+from nnservice.engines.limits import check_size
+from nnservice.engines.onnx.saturation import saturates
+from nnservice.engines.openvino import graph
+from nnservice.engines.openvino.graph import Model
+from nnservice.engines.openvino.library import config, core, device, explain, ops, ov
+from nnservice.engines.openvino.reading import Source
+from nnservice.engines.openvino.run import Traits
+from nnservice.engines.openvino.workarounds import integers, nan, operations, strings
+from nnservice.errors import Unsupported
+
+_LIGHT_BYTES = 1 << 20  # of all tensors together
+
+
+def compile_source(source: Source, options: Options) -> tuple[Any, Traits]:
+    serial = _runs_serially(source.model, options.max_tensor_bytes)
+    try:
+        model, traits = _corrected(source, serial)
+        settings = config(options, serial)
+        if device(options) == "CPU" and saturates():
+            settings["LP_TRANSFORMS_MODE"] = "NO"  # quantised operations are then computed in float32
+        return core().compile_model(model, device(options), settings), traits
+    except Exception as error:
+        raise explain(error, Unsupported, "OpenVINO cannot compile the model") from None
+
+
+def _corrected(source: Source, serial: bool) -> tuple[Model, Traits]:
+    model = source.model
+    operations.apply(model)
+    finite = nan.keep_nan(model)
+    verdict, inexact = integers.add_guards(model)
+    parameters = [part for parameter in model.get_parameters() for part in strings.parameters(parameter)]
+    ports = [part for result in model.get_results() for part in strings.results(result.input_value(0))]
+    computed = {graph.key(port) for port in ports if graph.kind(port) not in ("Parameter", "Constant")}
+    fixed = all(spec.fixed_shape is not None and 0 not in spec.fixed_shape for spec in source.outputs)
+    in_place = fixed and len(computed) == len(ports) == len(source.outputs)
+    for result in model.get_results():  # or each output would seem to have a second reader
+        result.input_value(0).remove_target_input(result.input(0))
+    results = [ops.result(port) for port in ([*ports, verdict] if inexact else ports)]
+    return ov.Model(results, model.get_sinks(), parameters), Traits(in_place, serial, inexact, finite)
+
+
+def _runs_serially(model: Model, max_tensor_bytes: int) -> bool:
+    """It also refuses a tensor over the limit."""
+    total, quantized = _LIGHT_BYTES if model.is_dynamic() else 0, False
+    for node in model.get_ops():
+        for port in node.outputs():
+            element = port.get_element_type()
+            quantized |= node.get_type_name() == "FakeQuantize" or (
+                element.bitwidth <= 8 and element != ov.Type.boolean
+            )
+            if (shape := port.get_partial_shape()).is_static:
+                dims = list(shape.to_shape())
+                size = math.prod(dims) * element.bitwidth // 8
+                check_size(node.get_friendly_name(), dims, size, max_tensor_bytes)
+                total += size
+    # Streams that share dequantised weights can corrupt them: a quantised MobileNet came out wrong on most loads.
+    return quantized or total < _LIGHT_BYTES

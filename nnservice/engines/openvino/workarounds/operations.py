@@ -1,0 +1,182 @@
+"""Operations that OpenVINO computes or rewrites wrongly, restated so that it gets them right.
+
+Each entry is a function of one node, and says which input shows the fault.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from nnservice.engines.openvino import graph
+from nnservice.engines.openvino.graph import Model, Node, Port
+from nnservice.engines.openvino.library import ops, ov
+
+Workaround = Callable[[Node], None]
+_WORKAROUNDS: dict[str, list[Workaround]] = {}
+
+
+def _workaround(*operations: str) -> Callable[[Workaround], Workaround]:
+    def register(function: Workaround) -> Workaround:
+        for operation in operations:
+            _WORKAROUNDS.setdefault(operation, []).append(function)
+        return function
+
+    return register
+
+
+def apply(model: Model) -> None:
+    for node in graph.walk(model):
+        for workaround in _WORKAROUNDS.get(node.get_type_name(), ()):
+            workaround(node)
+
+
+@_workaround("Convolution")
+def _strided_pointwise_convolution(node: Node) -> None:
+    """With stride 2 and padding 1, a 1x1 kernel reads pixels 0, 2, 8, 10 of a 4x4 image instead of 5, 7, 13, 15.
+
+    OpenVINO moves the stride to before the padding, also that of a Pad which it has fused in. So take the pixels first.
+    """
+    x, kernel, given = node.input_value(0), node.get_input_partial_shape(1), node.get_attributes()
+    strides, count = given["strides"], len(given["strides"])
+    if max(strides) == 1 or not kernel.is_static or max(list(kernel.to_shape())[2:]) > 1:
+        return
+    before, after = ([0, 0, *given[side]] for side in ("pads_begin", "pads_end"))
+    if given["auto_pad"] in ("explicit", "notset") and any(before + after):
+        x = ops.pad(x, graph.integers(*before), graph.integers(*after), "constant")
+    ends, axes = graph.integers(*[2**31 - 1] * count), graph.integers(*range(2, 2 + count))
+    taken = ops.slice(x, graph.integers(*[0] * count), ends, graph.integers(*strides), axes).output(0)
+    plain = {"strides": [1] * count, "pads_begin": [0] * count, "pads_end": [0] * count}
+    graph.reroute(node.output(0), lambda: graph.again(node, {0: taken}, **plain))
+
+
+@_workaround("IsNaN", "IsInf", "IsFinite")
+def _test_of_a_float(node: Node) -> None:
+    """These overwrite their operand when fused: Where(IsNaN(-x), 2, -x) gives 0 for every number."""
+    x, name, given = node.input_value(0), node.get_type_name(), node.get_attributes()
+    infinity = graph.number(math.inf, x)
+
+    def compare() -> Node:
+        if name != "IsInf":
+            return graph.is_nan(x) if name == "IsNaN" else ops.less(ops.abs(x), infinity)
+        # Nothing equals NaN.
+        above = infinity if given["detect_positive"] else graph.number(math.nan, x)
+        below = graph.number(-math.inf if given["detect_negative"] else math.nan, x)
+        return ops.logical_or(ops.equal(x, above), ops.equal(x, below))
+
+    graph.reroute(node.output(0), compare)
+
+
+@_workaround("Convert")
+def _float_to_boolean(node: Node) -> None:
+    """NaN becomes false."""
+    x = node.input_value(0)
+    if x.get_element_type().is_real() and graph.type_name(node.output(0)) == "boolean":
+        graph.reroute(node.output(0), lambda: ops.not_equal(x, graph.number(0, x)))
+
+
+@_workaround("Divide", "ReduceMean")
+def _division_of_bytes(node: Node) -> None:
+    """With a constant divisor, uint8 5 / 3 rounds to 2."""
+    y = node.output(0)
+    if graph.type_name(y) in ("i8", "u8"):
+        operands = node.input_values()[: 2 if node.get_type_name() == "Divide" else 1]
+        wide = {position: ops.convert(port, ov.Type.i32).output(0) for position, port in enumerate(operands)}
+        graph.reroute(y, lambda: ops.convert(graph.again(node, wide), y.element_type))
+
+
+@_workaround("Pad")
+def _negative_padding(node: Node) -> None:
+    """Padding that both adds and removes elements reads the wrong ones, as [0, 0, -1, 1] does."""
+    before, after = (graph.constant(node.input_value(position)) for position in (1, 2))
+    if before is None or after is None or min(before.min(initial=0), after.min(initial=0)) >= 0:
+        return
+    if node.get_attributes()["pad_mode"] == "constant":
+        added = {1: graph.integers(*np.maximum(before, 0)), 2: graph.integers(*np.maximum(after, 0))}
+        starts, ends = np.maximum(-before, 0), np.where(after < 0, after, 2**31 - 1)
+        bounds = graph.integers(*starts), graph.integers(*ends), graph.integers(*[1] * len(starts))
+        graph.reroute(node.output(0), lambda: ops.slice(graph.again(node, added), *bounds))
+
+
+@_workaround("MatMul")
+def _product_with_a_vector(node: Node) -> None:
+    """A scale that is fused into [1, 4, 1] x [1] brings the vector's axis back, and the result is [1, 4, 4]."""
+    a, b = node.input_values()
+    ranks, given = (graph.rank(a), graph.rank(b)), node.get_attributes()
+    if 1 not in ranks:
+        return
+    matrices, added = {}, []
+    for position, axis, flag in (0, -2, "transpose_a"), (1, -1, "transpose_b"):
+        if ranks[position] == 1:
+            matrices[position] = ops.unsqueeze(node.input_value(position), graph.integers(axis)).output(0)
+            added.append(axis)
+            given[flag] = False
+    graph.reroute(node.output(0), lambda: ops.squeeze(graph.again(node, matrices, **given), graph.integers(*added)))
+
+
+@_workaround("Add", "Subtract", "Multiply", "Divide", "Power", "Maximum", "Minimum")
+def _constant_of_higher_rank(node: Node) -> None:
+    """Fusions lose the axes that a constant adds, as an epsilon of shape [1, 1, 1] does to a matrix's variance."""
+    ranks = [graph.rank(port) for port in node.input_values()]
+    if ranks[0] is None or ranks[1] is None or ranks[0] == ranks[1]:
+        return
+    lower = int(ranks[1] < ranks[0])
+    x, other = node.input_value(lower), node.input_value(1 - lower)
+    if graph.is_constant(other) and not graph.is_constant(x) and node.get_attributes()["auto_broadcast"] == "numpy":
+        axes = graph.integers(*range(abs(ranks[0] - ranks[1])))
+        node.input(lower).replace_source_output(ops.unsqueeze(x, axes).output(0))
+
+
+# The constants of GELU's and hard swish's formulas, and how near to them OpenVINO's fusions want a constant to be.
+_FORMULAS = (math.sqrt(2 / math.pi), 0.044715, math.sqrt(2), math.sqrt(0.5), 1 / 6, 0.5, 1, 3, 6)
+_MATCHED, _ROUNDED = 1e-2, 1e-5
+
+
+@_workaround("Add", "Multiply", "Divide", "Power", "Minimum", "Maximum")
+def _near_miss_of_a_formula(node: Node) -> None:
+    """GELU's formula with 0.8 in place of 0.79788 is still replaced by GELU."""
+    y = node.output(0)
+    for port in node.input_values() if y.get_element_type().is_real() else ():
+        values = graph.constant(port)
+        if values is not None and values.size == 1:
+            misses = [(abs(abs(values.item()) - exact), exact) for exact in _FORMULAS]
+            if any(_ROUNDED * exact < miss <= _MATCHED for miss, exact in misses) and _near_activation(node):
+                graph.hide(y)
+
+
+def _near_activation(node: Node, steps: int = 4) -> bool:
+    """Whether a fusable activation lies within a few elementwise steps, either way."""
+    name = node.get_type_name()
+    if name in ("Tanh", "Erf", "Relu", "Clamp", "Minimum", "Sigmoid"):
+        return True
+    if not steps or name not in ("Add", "Multiply", "Divide", "Power", "Maximum"):
+        return False
+    around = [*graph.readers(node.output(0)), *(port.get_node() for port in node.input_values())]
+    return any(_near_activation(other, steps - 1) for other in around)
+
+
+@_workaround("FakeQuantize")
+def _unusual_quantization(node: Node) -> None:
+    """QuantizeLinear is restated in arithmetic, except where it takes fresh floats to 8 bits by a constant scale.
+
+    To uint16 and back before a convolution, values are cut to 8 bits. Of two quantisations in a row, one is dropped.
+    """
+    x, low, high, first, _ = node.input_values()
+    y, steps = node.output(0), node.get_attributes()["levels"] - 1
+    if not all(r.get_type_name() == "Convert" and r.get_element_type().is_integral() for r in graph.readers(y)):
+        return
+    if steps == 255 and graph.is_constant(low) and graph.is_constant(high) and not _is_dequantized(x):
+        return
+    scale = ops.divide(ops.subtract(high, low), graph.number(steps, x))
+    zero = ops.round(ops.divide(ops.negative(low), scale), "half_to_even")
+    rounded = ops.add(ops.round(ops.divide(x, scale), "half_to_even"), zero)
+    graph.reroute(y, lambda: ops.add(ops.clamp(rounded, 0, steps), first))
+
+
+def _is_dequantized(port: Port) -> bool:
+    node = port.get_node()
+    if node.get_type_name() != "Multiply":
+        return False
+    source = node.input_value(0)
+    source = source.get_node().input_value(0) if graph.kind(source) == "Subtract" else source
+    return graph.kind(source) == "Convert" and bool(source.get_node().get_input_element_type(0).is_integral())
