@@ -158,6 +158,7 @@ class InferenceService:
         """Have a worker read a model, and answer the question that `load` asks about it."""
         with self.admit(caller, Rights.PREPARE):
             head, source = await self._receive(caller, pieces)
+            load.inspect.CopyFrom(head.inspect)
             return await self._models.examine(source, head.options, load)
 
     def release_model(self, caller: Caller, id_: str) -> None:

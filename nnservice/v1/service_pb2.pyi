@@ -205,12 +205,13 @@ class ModelOptions(_message.Message):
     def __init__(self, engine: _Optional[str] = ..., device: _Optional[str] = ..., precision: _Optional[str] = ..., threads: _Optional[int] = ..., preference: _Optional[_Union[Preference, str]] = ..., max_batch: _Optional[int] = ..., signature: _Optional[str] = ..., pad: _Optional[_Mapping[str, float]] = ..., pad_auto: _Optional[bool] = ..., tolerance: _Optional[float] = ..., batch_delay_ns: _Optional[int] = ..., state: _Optional[_Mapping[str, str]] = ..., state_auto: _Optional[bool] = ...) -> None: ...
 
 class PrepareRequest(_message.Message):
-    __slots__ = ("options", "priority", "cache_token", "total_size", "name", "file", "data", "location", "last")
+    __slots__ = ("options", "priority", "cache_token", "total_size", "name", "inspect", "file", "data", "location", "last")
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     CACHE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     TOTAL_SIZE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    INSPECT_FIELD_NUMBER: _ClassVar[int]
     FILE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     LOCATION_FIELD_NUMBER: _ClassVar[int]
@@ -220,11 +221,26 @@ class PrepareRequest(_message.Message):
     cache_token: bytes
     total_size: int
     name: str
+    inspect: InspectOptions
     file: str
     data: bytes
     location: _execution_pb2.Location
     last: bool
-    def __init__(self, options: _Optional[_Union[ModelOptions, _Mapping]] = ..., priority: _Optional[_Union[Priority, str]] = ..., cache_token: _Optional[bytes] = ..., total_size: _Optional[int] = ..., name: _Optional[str] = ..., file: _Optional[str] = ..., data: _Optional[bytes] = ..., location: _Optional[_Union[_execution_pb2.Location, _Mapping]] = ..., last: _Optional[bool] = ...) -> None: ...
+    def __init__(self, options: _Optional[_Union[ModelOptions, _Mapping]] = ..., priority: _Optional[_Union[Priority, str]] = ..., cache_token: _Optional[bytes] = ..., total_size: _Optional[int] = ..., name: _Optional[str] = ..., inspect: _Optional[_Union[InspectOptions, _Mapping]] = ..., file: _Optional[str] = ..., data: _Optional[bytes] = ..., location: _Optional[_Union[_execution_pb2.Location, _Mapping]] = ..., last: _Optional[bool] = ...) -> None: ...
+
+class InspectOptions(_message.Message):
+    __slots__ = ("optimized", "profiled_runs")
+    OPTIMIZED_FIELD_NUMBER: _ClassVar[int]
+    PROFILED_RUNS_FIELD_NUMBER: _ClassVar[int]
+    optimized: bool
+    profiled_runs: int
+    def __init__(self, optimized: _Optional[bool] = ..., profiled_runs: _Optional[int] = ...) -> None: ...
+
+class Inspection(_message.Message):
+    __slots__ = ("json",)
+    JSON_FIELD_NUMBER: _ClassVar[int]
+    json: bytes
+    def __init__(self, json: _Optional[bytes] = ...) -> None: ...
 
 class PrepareFromCacheRequest(_message.Message):
     __slots__ = ("cache_token", "priority")

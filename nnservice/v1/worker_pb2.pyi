@@ -30,17 +30,20 @@ class ForkReply(_message.Message):
     def __init__(self, ready: _Optional[_Union[_service_pb2.Capabilities, _Mapping]] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., error: _Optional[_Union[_execution_pb2.Error, _Mapping]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("purpose", "options", "cores", "seat", "max_queue", "max_tensor_bytes", "max_memory_bytes", "max_execution_seconds", "slow_seconds")
+    __slots__ = ("purpose", "options", "inspect", "cores", "seat", "max_queue", "max_tensor_bytes", "max_memory_bytes", "max_execution_seconds", "slow_seconds")
     class Purpose(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         PURPOSE_SOURCE: _ClassVar[Load.Purpose]
         PURPOSE_COMPILED: _ClassVar[Load.Purpose]
         PURPOSE_SUPPORTED_OPERATIONS: _ClassVar[Load.Purpose]
+        PURPOSE_INSPECTION: _ClassVar[Load.Purpose]
     PURPOSE_SOURCE: Load.Purpose
     PURPOSE_COMPILED: Load.Purpose
     PURPOSE_SUPPORTED_OPERATIONS: Load.Purpose
+    PURPOSE_INSPECTION: Load.Purpose
     PURPOSE_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    INSPECT_FIELD_NUMBER: _ClassVar[int]
     CORES_FIELD_NUMBER: _ClassVar[int]
     SEAT_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUE_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +53,7 @@ class Load(_message.Message):
     SLOW_SECONDS_FIELD_NUMBER: _ClassVar[int]
     purpose: Load.Purpose
     options: _service_pb2.ModelOptions
+    inspect: _service_pb2.InspectOptions
     cores: int
     seat: int
     max_queue: int
@@ -57,7 +61,7 @@ class Load(_message.Message):
     max_memory_bytes: int
     max_execution_seconds: float
     slow_seconds: float
-    def __init__(self, purpose: _Optional[_Union[Load.Purpose, str]] = ..., options: _Optional[_Union[_service_pb2.ModelOptions, _Mapping]] = ..., cores: _Optional[int] = ..., seat: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_tensor_bytes: _Optional[int] = ..., max_memory_bytes: _Optional[int] = ..., max_execution_seconds: _Optional[float] = ..., slow_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, purpose: _Optional[_Union[Load.Purpose, str]] = ..., options: _Optional[_Union[_service_pb2.ModelOptions, _Mapping]] = ..., inspect: _Optional[_Union[_service_pb2.InspectOptions, _Mapping]] = ..., cores: _Optional[int] = ..., seat: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_tensor_bytes: _Optional[int] = ..., max_memory_bytes: _Optional[int] = ..., max_execution_seconds: _Optional[float] = ..., slow_seconds: _Optional[float] = ...) -> None: ...
 
 class Burst(_message.Message):
     __slots__ = ("id", "lease", "nice", "relayed", "pipelined")

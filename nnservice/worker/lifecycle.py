@@ -33,6 +33,9 @@ def live(control_fd: int, stats_fd: int, *unused: int) -> None:
             answers = [answer._asdict() for answer in engines.supported_operations(files, _options(load))]
             _report_loaded(control, service_pb2.SupportedOperations(operations=answers).SerializeToString())
             return
+        if load.purpose == pb.Load.PURPOSE_INSPECTION:
+            _report_loaded(control, engines.inspect(files, _options(load), load.inspect))
+            return
         opener = engines.open_compiled if load.purpose == pb.Load.PURPOSE_COMPILED else engines.open_model
         session = opener(files, _options(load))
         verdict = judge(session, load, files)

@@ -61,6 +61,12 @@ class NativeEdge:
         answer = await self._service.examine(caller_of(call), messages(call, pb.PrepareRequest), question)
         return pb.SupportedOperations.FromString(answer)
 
+    async def Inspect(self, call: Call) -> pb.Inspection:
+        question = worker_pb2.Load(purpose=worker_pb2.Load.PURPOSE_INSPECTION)
+        return pb.Inspection(
+            json=await self._service.examine(caller_of(call), messages(call, pb.PrepareRequest), question)
+        )
+
     async def PrepareModel(self, call: Call) -> pb.ModelInfo:
         return await self._service.prepare(caller_of(call), messages(call, pb.PrepareRequest))
 

@@ -40,8 +40,12 @@ def core() -> Any:
     return ov.Core()
 
 
+def message(error: Exception) -> str:
+    return _SOURCE_LINE.sub("", str(error))
+
+
 def explain(error: Exception, default: type[Error], context: str) -> Error:
-    return translate(error, default, context, _SOURCE_LINE.sub("", str(error)))
+    return translate(error, default, context, message(error))
 
 
 def device(options: Options) -> str:

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import onnx
 
+from nnservice.engines.onnx.editing import inlined
 from nnservice.engines.onnx.model import OnnxModel
+from nnservice.engines.onnx.opsets import upgraded
 from nnservice.engines.openvino.graph import Model, Port, type_name
 from nnservice.engines.openvino.library import TYPES, core, explain, ov, writable_view
 from nnservice.engines.openvino.workarounds import onnx_reader
@@ -75,13 +77,13 @@ def _is_port_of(port: Port, spec: TensorSpec) -> bool:
 
 def read_onnx(source: OnnxModel) -> Source:
     """An initialiser that is also an input becomes a constant."""
+    source = upgraded(inlined(source))
     inputs, outputs = tuple(spec for spec in source.inputs if not spec.optional), source.outputs
     try:
         model = core().read_model(_self_contained(source).SerializeToString())
         if (len(model.inputs), len(model.outputs)) != (len(inputs), len(outputs)):
             raise ValueError("it reads other inputs or outputs than the graph has")
         onnx_reader.apply(model, source.proto)
-        model.validate_nodes_and_infer_types()
     except Exception as error:
         raise explain(error, Unsupported, "OpenVINO cannot read the ONNX model") from None
     for port, spec in zip(model.inputs, inputs, strict=True):

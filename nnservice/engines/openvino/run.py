@@ -1,6 +1,5 @@
 """Executions on OpenVINO."""
 
-import re
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,17 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnservice.engines.interface import Run, Slot
-from nnservice.engines.limits import BAD_INPUTS
-from nnservice.engines.openvino.library import TYPE_NAMES, explain, ov
+from nnservice.engines.limits import run_failure
+from nnservice.engines.openvino.library import TYPE_NAMES, message, ov
 from nnservice.engines.openvino.workarounds import strings
 from nnservice.engines.openvino.workarounds.integers import INT32, NARROWED
-from nnservice.errors import Cancelled, Error, InvalidArgument, Unsupported
+from nnservice.errors import Cancelled, Error, Unsupported
 from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import Array, ElementType
 
 _infer = ov._pyopenvino.InferRequest.infer  # the Python class over it spends 10 µs on inputs that we do not pass
-# How operations complain of their operands.
-_BAD_OPERAND = re.compile(r"shape|\bdim|\brank|\baxis|\baxes|broadcast|index|indices|out of (?:bounds|range)", re.I)
 
 
 class Traits(NamedTuple):
@@ -55,10 +52,7 @@ class Program:
         self.idle: list[Request] = []  # grows to the number of executions that overlap
 
     def blame(self, error: Exception) -> Error:
-        """The caller's fault if an operation refuses its operands, and the caller chose a size or an index."""
-        if any(spec.can_be_wrong for spec in self.inputs) and _BAD_OPERAND.search(str(error)):
-            return explain(error, InvalidArgument, BAD_INPUTS)
-        return explain(error, Error, "OpenVINO failed")
+        return run_failure(error, "OpenVINO", any(spec.can_be_wrong for spec in self.inputs), message(error))
 
 
 class OpenVinoRun(Run):

@@ -38,6 +38,9 @@ class OpenVinoSession(Session):
     def with_threads(self, threads: int) -> Session | None:
         return self._again(replace(self._options, threads=threads)) if device(self._options) == "CPU" else None
 
+    def trim(self) -> None:
+        self._program.idle.clear()
+
     def export(self) -> Files | None:
         return pack(self, {_BLOB: self._exported()}, traits=self._program.traits)
 

@@ -14,6 +14,7 @@ import onnx
 from nnservice.engines.openvino import graph
 from nnservice.engines.openvino.graph import Model, Node, Port
 from nnservice.engines.openvino.library import ops
+from nnservice.errors import Unsupported
 
 
 def apply(model: Model, proto: onnx.ModelProto) -> None:
@@ -25,7 +26,9 @@ def apply(model: Model, proto: onnx.ModelProto) -> None:
                 attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
                 *inputs, y = (ports[name] for name in names)
                 new = graph.reroute(y, partial(_WORKAROUNDS[node.op_type], attributes, y, *inputs))
-                ports.update(dict.fromkeys(y.get_names(), new))
+                if new != y:
+                    ports.update(dict.fromkeys(y.get_names(), new))
+                    model.validate_nodes_and_infer_types()  # later entries look at ranks
 
 
 def _nodes(body: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
@@ -81,7 +84,14 @@ def _log_sum_exp(given: dict[str, Any], y: Port, x: Port, *axes: Port) -> Node |
     return ops.select(ops.equal(ops.abs(largest), graph.number(math.inf, x)), largest, y)
 
 
+def _gemm(given: dict[str, Any], y: Port, *operands: Port) -> None:
+    """For integers, it truncates alpha and beta, so that 0.5 becomes 0."""
+    if y.element_type.is_integral() and (given.get("alpha", 1) % 1 or given.get("beta", 1) % 1):
+        raise Unsupported("OpenVINO cannot compute a Gemm of integers whose alpha or beta is a fraction")
+
+
 _WORKAROUNDS: dict[str, Callable[..., Node | None]] = {
+    "Gemm": _gemm,
     "LayerNormalization": _layer_normalization,
     "MatMulInteger": _integer_product,
     "ThresholdedRelu": _thresholded_relu,

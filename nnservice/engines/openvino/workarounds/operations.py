@@ -6,8 +6,6 @@ Each entry is a function of one node, and says which input shows the fault.
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from nnservice.engines.openvino import graph
 from nnservice.engines.openvino.graph import Model, Node, Port
 from nnservice.engines.openvino.library import ops, ov
@@ -86,16 +84,20 @@ def _division_of_bytes(node: Node) -> None:
 
 
 @_workaround("Pad")
-def _negative_padding(node: Node) -> None:
-    """Padding that both adds and removes elements reads the wrong ones, as [0, 0, -1, 1] does."""
-    before, after = (graph.constant(node.input_value(position)) for position in (1, 2))
-    if before is None or after is None or min(before.min(initial=0), after.min(initial=0)) >= 0:
-        return
-    if node.get_attributes()["pad_mode"] == "constant":
-        added = {1: graph.integers(*np.maximum(before, 0)), 2: graph.integers(*np.maximum(after, 0))}
-        starts, ends = np.maximum(-before, 0), np.where(after < 0, after, 2**31 - 1)
-        bounds = graph.integers(*starts), graph.integers(*ends), graph.integers(*[1] * len(starts))
-        graph.reroute(node.output(0), lambda: ops.slice(graph.again(node, added), *bounds))
+def _padding_value_that_varies(node: Node) -> None:
+    """A padding value that is an input is taken for 0."""
+    x, *_, value = node.input_values()
+    if node.get_input_size() == 4 and node.get_attributes()["pad_mode"] == "constant" and not graph.is_constant(value):
+        ones = ops.broadcast(graph.number(1), ops.shape_of(x)).output(0)
+        inside = ops.greater(graph.again(node, {0: ones, 3: graph.number(0)}), graph.number(0))
+        graph.reroute(node.output(0), lambda: ops.select(inside, graph.again(node, {3: graph.number(0, x)}), value))
+
+
+@_workaround("ReduceMean")
+def _mean_that_drops_its_axis(node: Node) -> None:
+    """x / Sqrt(variance) is fused into a normalisation even if the variance has lost its axis: [3, 1, 4] / [3, 1]."""
+    if not node.get_attributes()["keep_dims"] and node.get_element_type().is_real():
+        graph.hide(node.output(0))
 
 
 @_workaround("MatMul")
