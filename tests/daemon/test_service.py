@@ -1,4 +1,4 @@
-"""The InferenceService and real workers, called directly with no transport. This file also runs on s390x."""
+"""The InferenceService and real workers, called directly with no transport. Some of these also run on s390x."""
 
 import asyncio
 import contextlib
@@ -118,11 +118,10 @@ async def test_a_repeated_request_finds_its_plan_and_the_cache_stays_bounded(ser
         assert await infer(service, model, [value]) == [value + 1]
     assert service.plans.misses == 1
 
-    if not ENGINE:  # too slow when emulated
-        for length in range(250_000, 250_100):  # 2 MB each
-            await infer(service, model, np.zeros(length))
-        assert len(service.plans) < 70
-        assert service.limits.memory.used < 200 << 20
+    for length in range(250_000, 250_100):  # 2 MB each
+        await infer(service, model, np.zeros(length))
+    assert len(service.plans) < 70
+    assert service.limits.memory.used < 200 << 20
 
 
 @with_service
