@@ -1,10 +1,17 @@
 """Single operators on the values that kernels mishandle: integers that no float holds, NaN and infinity."""
 
 import numpy as np
+from onnx import helper
 
 from tests.differential import patterns
 
 _INTEGERS = (np.int64, np.int64, np.int64, np.int32, np.int32, np.uint64, np.uint32, np.int16, np.int8, np.uint8)
+
+
+def scatter(g, x, updates):
+    axis, kinds = g.chance.randrange(x.rank), ("add", "mul", "max", "min")[: 4 if g.opset >= 18 else 2]
+    indices = g.input(g.numbers.integers(0, x.shape[axis], x.shape))
+    return g.op("ScatterElements", x, indices, updates, axis=axis, reduction=g.pick(*kinds))
 
 
 def integers(g):
@@ -20,6 +27,9 @@ def integers(g):
     def other(shape):
         return g.pick(g.input, g.fixed)(large(shape))
 
+    def counted(start, step):
+        return g.op("Range", *(g.input(np.array(n, dtype)) for n in (start, start + 3 * step + g.pick(0, 1), step)))
+
     x = g.input(large(g.vary(g.shape(), (2, 40))))
     arithmetic = ("Add", "Sub", "Mul", "Div", "Div", "Mod", "Max", "Min", "PRelu", "Equal", "Less", "GreaterOrEqual")
     exponent = g.numbers.integers(0, g.pick(3, 4, 22), g.pick((), x.shape)).astype(g.pick(dtype, np.int64, np.float32))
@@ -33,6 +43,9 @@ def integers(g):
         lambda: g.op(g.pick("Abs", "Neg", "Sign", "Relu"), x),
         lambda: g.op("Clip", x, min=large(()), max=g.pick(None, np.iinfo(dtype).max - 2)),
         lambda: g.op("Pad", x, pads=[1] * 2 * x.rank, constant_value=large(())),
+        lambda: g.op("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(g.pick(*_INTEGERS)))),
+        lambda: scatter(g, x, other(x.shape)),
+        lambda: counted(int(large(())), g.pick(1, -3, int(large(())) // 16)),
         lambda: patterns.along_axis(g, x),
         lambda: patterns.move(g, x),
     )()
@@ -55,6 +68,8 @@ def not_finite(g):
         lambda: g.op(g.pick("ArgMax", "ArgMin"), x, axis=g.axis(x), select_last_index=g.pick(None, 1)),
         lambda: g.op(g.pick("Softmax", "LogSoftmax"), x, axis=g.axis(x)),
         lambda: g.op(g.pick("Equal", "Less", "GreaterOrEqual"), x, spoiled(x.shape)),
+        lambda: scatter(g, x, spoiled(x.shape)),
+        lambda: g.op("CumSum", x, axis=g.axis(x)),
         lambda: patterns.activation(g, x),
         lambda: patterns.unary(g, x),
     )()

@@ -42,6 +42,7 @@ class Graph:
         self.opset = chance.choice(_OPSETS)
         self.oddness = chance.choice((0, 0.05, 0.1, 0.2, 0.4))
         self.dtype = np.dtype(self.vary(np.float32, np.float32, np.float64, np.float16))
+        self.style = self.pick("fixed", "fixed", "fixed", "batch", "named", "unranked")  # how shapes are declared
         self.values, self.inputs, self.constants, self.steps, self.outputs = {}, [], [], [], []
 
     def pick(self, *choices):
@@ -148,15 +149,14 @@ class Graph:
         return [arrays[output.name] for output in self.outputs]
 
     def model(self):
-        """Shapes are declared in full, by name or not at all, and constants are stored in either way."""
-        style = self.pick("fixed", "fixed", "fixed", "batch", "named", "unranked")
+        """Constants are stored in either way, and now and then the whole graph is the branch of an If."""
         nodes, tensors = [], [numpy_helper.from_array(each.array, each.name) for each in self.constants]
         if self.opset >= 9 and self.vary(False, True):
             nodes, tensors = [helper.make_node("Constant", [], [each.name], value=each) for each in tensors], []
         nodes += [step.node for step in self.steps]
         if self.opset >= 11 and self.chance.random() < 0.04:
             nodes = self._in_branch(nodes)
-        inputs = [_declare(value, style) for value in self.inputs]
+        inputs = [_declare(value, self.style) for value in self.inputs]
         outputs = [_declare(value, "unranked") for value in self.outputs]
         return self._wrap(helper.make_graph(nodes, "random", inputs, outputs, tensors))
 

@@ -85,14 +85,26 @@ def gemm(a, b, c=None, alpha=1, beta=1, transA=0, transB=0):
     return y if c is None else y + beta * np.broadcast_to(c, y.shape)
 
 
-def windows(x, fill, kernel_shape, strides=None, pads=None, dilations=None):
+def windows(x, fill, kernel_shape, strides=None, pads=None, dilations=None, auto_pad=None, ceil_mode=0, beyond=None):
     """For each position in the kernel, the elements that it meets."""
     rank = x.ndim - 2
     require(len(kernel_shape) == rank)
     strides, dilations, pads = strides or [1] * rank, dilations or [1] * rank, pads or [0] * 2 * rank
-    x = np.pad(x, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)], constant_values=fill)
-    spans = [n - (k - 1) * d for n, k, d in zip(x.shape[2:], kernel_shape, dilations, strict=True)]
-    require(min(spans) > 0)
+    extents, reach = np.array(x.shape[2:]), (np.array(kernel_shape) - 1) * dilations + 1
+    before, after = np.array(pads[:rank]), np.array(pads[rank:])
+    if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
+        total = (extents - 1) // strides * strides + reach - extents
+        require(total >= 0)
+        before = (total + (auto_pad == "SAME_LOWER")) // 2
+        after = total - before
+    x = np.pad(x, [(0, 0), (0, 0), *zip(before, after, strict=True)], constant_values=fill)
+    spans = np.array(x.shape[2:]) - reach + 1
+    require(spans > 0)
+    if ceil_mode:  # one more window, which may reach beyond the padding
+        extra = -(spans - 1) % strides
+        require(spans + extra <= extents + before)
+        x = np.pad(x, [(0, 0), (0, 0), *((0, n) for n in extra)], constant_values=fill if beyond is None else beyond)
+        spans += extra
     for at in itertools.product(*map(range, kernel_shape)):
         steps = zip(at, dilations, spans, strides, strict=True)
         yield at, x[(..., *(slice(i * d, i * d + span, s) for i, d, span, s in steps))]
@@ -112,7 +124,7 @@ def max_pool(x, **window):
 
 
 def average_pool(x, count_include_pad=0, **window):
-    counts = sum(part for _, part in windows(np.ones_like(x), count_include_pad, **window))
+    counts = sum(part for _, part in windows(np.ones_like(x), count_include_pad, **window, beyond=0))
     return sum(part for _, part in windows(x, 0, **window)) / counts
 
 
@@ -195,6 +207,30 @@ def top(x, k, axis=-1, largest=1):
     return np.take_along_axis(x, order, axis), order
 
 
+def resize(x, roi, scales, mode, coordinate_transformation_mode, nearest_mode):
+    for axis, (extent, scale) in enumerate(zip(x.shape, scales, strict=True)):
+        at = np.arange(int(extent * scale))
+        at = {
+            "asymmetric": at / scale,
+            "half_pixel": (at + 0.5) / scale - 0.5,
+            "align_corners": at * (extent - 1) / max(len(at) - 1, 1),
+        }[coordinate_transformation_mode].clip(0, extent - 1)
+        low, share = at.astype(int), along(at % 1, axis, np.take(x, at.astype(int), axis))
+        if mode == "nearest":
+            x = np.take(x, low if nearest_mode == "floor" else np.ceil(at - 0.5).astype(int), axis)
+        else:
+            x = np.take(x, low, axis) * (1 - share) + np.take(x, np.minimum(low + 1, extent - 1), axis) * share
+    return x
+
+
+def scatter(x, indices, updates, axis, reduction):
+    y, combine = x.copy(), {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}[reduction]
+    for at in np.ndindex(indices.shape):
+        target = (*at[:axis], indices[at], *at[axis:][1:])
+        y[target] = combine(y[target], updates[at], dtype=x.dtype)
+    return y
+
+
 def sigmoid(x):
     return 1 / (1 + np.exp(-x))
 
@@ -257,6 +293,7 @@ ROUNDED = {
     "Mul": np.multiply,
     "Pow": power,
     "PRelu": lambda x, slope: np.where(x < 0, x * np.broadcast_to(slope, x.shape), x),
+    "Range": lambda *bounds: np.array(range(*(each.item() for each in bounds)), object),
     "Reciprocal": lambda x: 1 / x,
     "ReduceProd": reduction(np.prod),
     "Sqrt": np.sqrt,
@@ -289,6 +326,8 @@ SUMMED = {
     "ReduceMean": reduction(mean),
     "ReduceSum": reduction(np.sum),
     "ReduceSumSquare": reduction(lambda x, **where: np.sum(x * x, **where)),
+    "Resize": resize,
+    "ScatterElements": scatter,
     "Sigmoid": sigmoid,
     "Softmax": softmax,
     "Softplus": lambda x: np.logaddexp(x, 0),

@@ -163,7 +163,8 @@ def window(g, x):
     require(x.rank > 2)
     kernel = [g.pick(1, 2, 3)] * (x.rank - 2)
     pads = g.pick(None, [g.pick(0, 1) for _ in kernel * 2], [1] * 2 * len(kernel))
-    return kernel, {"strides": g.pick(None, [2] * len(kernel), [g.pick(1, 2) for _ in kernel]), "pads": pads}
+    padding = g.vary({"pads": pads}, *({"auto_pad": mode} for mode in ("SAME_UPPER", "SAME_LOWER", "VALID")))
+    return kernel, {"strides": g.pick(None, [2] * len(kernel), [g.pick(1, 2) for _ in kernel]), **padding}
 
 
 def padded(g, x):
@@ -177,17 +178,27 @@ def convolution(g, x, make_weights=None):
     group = g.pick(1, 1, x.shape[1])
     shape = (group * g.pick(1, 1, 2) if group > 1 else g.pick(1, 3, x.shape[1], 16), x.shape[1] // group, *kernel)
     operands = make_weights(shape) if make_weights else [g.weights(each, x.dtype) for each in (shape, shape[:1])]
-    return g.op("Conv", x, *operands[: g.pick(1, 2)], group=group, dilations=g.vary(None, [2] * len(kernel)), **options)
+    dilations = None if "auto_pad" in options else g.vary(None, [2] * len(kernel))
+    return g.op("Conv", x, *operands[: g.pick(1, 2)], group=group, dilations=dilations, **options)
 
 
 def pool(g, x):
     kernel, options = window(g, x)
-    options["pads"] = options["pads"] if kernel[0] > 1 else None
+    if "pads" in options:
+        options |= {"pads": options["pads"] if kernel[0] > 1 else None, "ceil_mode": g.vary(None, 1)}
     return g.pick(
         lambda: g.op("MaxPool", x, kernel_shape=kernel, **options),
         lambda: g.op("AveragePool", x, kernel_shape=kernel, count_include_pad=g.pick(0, 1), **options),
         lambda: g.op(g.pick("GlobalMaxPool", "GlobalAveragePool"), x),
     )()
+
+
+def upsample(g, x):
+    scales = [1, 1, *(g.vary(2, 1, 3, 4) for _ in x.shape[2:])]
+    mode = g.pick("nearest", "linear")
+    rule = g.vary("asymmetric", "half_pixel", "align_corners" if mode == "linear" else "half_pixel")
+    options = {"coordinate_transformation_mode": rule, "nearest_mode": g.vary("floor", "round_prefer_floor")}
+    return g.op("Resize", x, g.fixed([], np.float32), g.fixed(scales, np.float32), mode=mode, **options)
 
 
 def per_channel(g, x):
@@ -200,7 +211,7 @@ def convolutions(g, x):
     if g.pick(False, True):
         other = g.pick(lambda: x, lambda: convolution(g, x), lambda: g.tensor(g.broadcastable(y, y.shape)))()
         y = g.either(g.pick("Add", "Add", "Sum", "Mul"), y, other)
-    return maybe(g, y, activation, activation, pool, convolution, move)
+    return maybe(g, y, activation, activation, pool, upsample, convolution, move)
 
 
 def pooling(g, x):
@@ -241,19 +252,6 @@ def skip_layer_norm(g, x):
     axis = g.vary(-1, g.axis(x))
     weights = [g.weights(g.vary(x.shape[axis:], x.shape[-1:], (1,), x.shape), x.dtype) for _ in range(g.vary(2, 1))]
     return g.op("LayerNormalization", x, *weights, axis=axis, epsilon=g.pick(None, 0.5))
-
-
-def embeddings(g, x):
-    """Words, positions and segments, summed and normalised as BERT does."""
-    batch, length, width = g.pick(1, 2), g.pick(2, 3), g.pick(4, 8)
-    words, segments = (g.input(g.numbers.integers(0, 4, (batch, length))) for _ in range(2))
-    positions = g.fixed(g.vary(np.arange(length), np.arange(length)[::-1], np.arange(length) + 1)[None])
-    ids = (words, positions, segments)[: g.pick(2, 3)]
-    first, *others = (g.op("Gather", g.weights((4, width)), each) for each in ids)
-    for other in others:
-        first = g.ordered("Add", first, other)
-    weights = [g.weights(g.vary((width,), (length, width))) for _ in range(2)]
-    return g.op("LayerNormalization", first, *weights, axis=-weights[0].rank, epsilon=g.pick(None, 0.5))
 
 
 def gelu(g, x):
@@ -319,5 +317,5 @@ def twins(g, x):
 
 ON_TENSORS = [activations, unary, binary, binary, reciprocal, reduce, move, along_axis, between_transposes, casts]
 ON_TENSORS += [between_transposes, choice, product, product, product, gemm, gemm, layer_norm, layer_norm, layer_norm]
-ON_TENSORS += [skip_layer_norm, embeddings, gelu, gelu, swish, attention, computed_shape, pieces, twins]
+ON_TENSORS += [skip_layer_norm, skip_layer_norm, gelu, gelu, gelu, swish, attention, computed_shape, pieces, twins]
 ON_IMAGES = [convolutions, convolutions, convolutions, pooling, space_to_depth]

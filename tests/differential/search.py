@@ -11,7 +11,7 @@ import numpy as np
 from nnservice import errors
 from nnservice.engines import Options, open_model
 from nnservice.memory.sealed import MAIN, SealedFile
-from tests.differential import extremes, patterns, quantized
+from tests.differential import extremes, patterns, quantized, transformers
 from tests.differential.graph import Graph
 from tests.differential.operators import Invalid, require
 
@@ -52,6 +52,8 @@ def _grow(g, kind, steady):
         g.dtype = np.dtype(np.float32) if module is quantized else g.dtype
         y = patterns.image(g) if "image" in kind else g.tensor(g.shape())
         y = g.vary(y, y, g.op("Identity", y), g.op("Neg", y))
+        if kind == "float" and steady.random() < 0.05:
+            y = transformers.encoder(g)
         for _ in range(steady.choice((1, 1, 2, 3))):
             y = steady.choice(module.ON_IMAGES if "image" in kind else module.ON_TENSORS)(g, y)
         y = g.pick(y, g.op("Identity", y), g.op("Abs", y) if y.dtype.kind == "f" else y)

@@ -156,7 +156,10 @@ class Scope:
         return node if node is not None and node.op_type == kind else None
 
     def readers(self, node: NodeProto, through: Collection[str] = ()) -> list[NodeProto]:
-        """The nodes of this graph that read a node's first result, directly or by way of what `origin` skips."""
+        """The nodes of this graph that read a node's first result, directly or by way of what `origin` skips.
+
+        An output of the graph counts as a node of the kind `Output`.
+        """
         found, pending, seen = [], [node.output[0]], set()
         while pending:
             for reader in self._readers.get(name := pending.pop(), ()):
@@ -195,7 +198,7 @@ class Scope:
 
     @functools.cached_property
     def _readers(self) -> dict[str, list[NodeProto]]:
-        readers = defaultdict(list)
+        readers = defaultdict(list, {name: [helper.make_node("Output", [name], [""])] for name in self.outputs})
         for node in self.graph.node:
             for name in dict.fromkeys(node.input if node.output else ()):
                 readers[name].append(node)

@@ -48,6 +48,16 @@ def position_drops_nan(new: Replacement) -> None:
         new.op("Where", new.op("IsNaN", witness), of_nan, new.again())
 
 
+@restates("ScatterElements", "ScatterND")
+def scatter_drops_nan(new: Replacement) -> None:
+    """With reduction="max", scattering a NaN onto 1 leaves 1."""
+    if attribute(new.node, "reduction") in (b"max", b"min") and new.scope.element(new.node.input[0]) in FLOATS:
+        x, indices, updates = new.node.input
+        old, added = (new.cast(new.op("IsNaN", name), TensorProto.FLOAT) for name in (x, updates))
+        nan = new.cast(new.again(old, indices, added, reduction="max"), TensorProto.BOOL)
+        new.op("Where", nan, new.constant(math.nan, new.scope.element(x)), new.again())
+
+
 @restates("MaxPool", "GlobalMaxPool")
 def pool_drops_nan(new: Replacement) -> None:
     """A window of [1, NaN] gives 1, and one of [-inf, -inf] the lowest finite number.

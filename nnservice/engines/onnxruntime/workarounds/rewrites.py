@@ -132,3 +132,11 @@ def broadcast_norm_weights(node: NodeProto, scope: Scope) -> bool:
     """After an Add, a LayerNormalization whose bias has one element fails when it runs."""
     width = (scope.shape(node.input[0]) or (None,))[-1]
     return not _are_rows([name for name in node.input[1:] if name], width, scope)
+
+
+@disables("AttentionFusion", at=("Softmax",))
+def mask_of_any_numbers(node: NodeProto, scope: Scope) -> bool:
+    """(1 - mask) * -10000 is taken to choose keys, also where the mask is [1, 2] and so weights them."""
+    total = scope.source(node.input[0], "Add")
+    products = filter(None, (scope.source(name, "Mul") for name in (total.input if total else ())))
+    return any(scope.source(name, "Sub") for product in products for name in product.input)
