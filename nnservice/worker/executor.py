@@ -51,10 +51,10 @@ class Executor:
             self._record([job], elapsed, session, comparison)
         else:
             binding.cost = self.cost = elapsed
+        outcome = binding.finish(results)
         if self._batcher:
             job.batch_rows = self._batcher.rows(job) or 1
-            self._batcher.record([job], elapsed)
-        outcome = binding.finish(results)
+            self._batcher.record([job], monotonic_ns())
         if outcome.short:
             self._keep(job, results)
         job.run = None  # before the check, so that a run which may yet be cancelled is never used again
@@ -82,7 +82,6 @@ class Executor:
             if elapsed > _LARGE_RUN:
                 self._note_large(elapsed)
             self._record(jobs, elapsed, session, comparison)
-            batcher.record(jobs, elapsed)
             return results
 
         assert self._batcher

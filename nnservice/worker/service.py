@@ -271,6 +271,8 @@ class ModelService:
                     outcomes[job] = self._executor.store(job, results)
                 except Exception as error:
                     outcomes[job] = error
+            if self._batcher and len(jobs) == len(taken):
+                self._batcher.record(jobs, monotonic_ns())
         for job in taken:
             self.scheduler.stopped(job)
             job.run = None

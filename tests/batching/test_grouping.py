@@ -28,7 +28,7 @@ def serve(batcher, cost, lengths, callers=40, requests=4000):
     waiting = [job(random.choice(lengths)) for _ in range(callers)]
     spent = alone = longest_wait = served = batches = 0
     while served < requests:
-        picked = batcher.pick(waiting, batches)
+        picked = batcher.pick(waiting, 0)
         assert picked[0] is waiting[0] and len(picked) <= 32
         batcher.record(picked, int(cost(work(picked)) * random.uniform(1, 1.1)))
         if served > requests / 2:
@@ -65,7 +65,7 @@ def trained(delay=0, cores=1):
     batcher = Batcher(PADDED, 32, delay, cores)
     for count in [1, 2, 4, 8, 16, 32] * 5:
         picked = batcher.pick([job(1, rows=min(count, 31)), job(1, shared=1)], delay)
-        batcher.record(picked, (10 + count) * MS)
+        batcher.record(picked, delay + (10 + count) * MS)
     return batcher
 
 

@@ -86,6 +86,7 @@ def test_random_models_answer_as_they_do_alone(client, seed):
         ("(float[N] x) => (int64[N] y)", "s = Shape(x)  y = Expand(one, s)", "same answer"),
         ("(float[] x) => (float[] y)", "y = Neg(x)", "give samples"),
         ("(float[batch, 2] x, int64 axis) => (float[batch, 2] y)", "y = CumSum(x, axis)", "each request chooses"),
+        ("(float[batch, 2] x, int64[2] to) => (float[?, ?] y)", "y = Reshape(x, to)", "as each request chooses"),
         (
             "(float[batch] x, int64[batch] at) => (float[batch] y)",
             "n = Size(x)  own = Range(zero, n, one)  i = Add(own, at)  y = Gather(x, i)",
@@ -104,7 +105,7 @@ def test_random_models_answer_as_they_do_alone(client, seed):
             "Softmax",
         ),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_the_warning_says_why_a_model_is_not_batched(client, signature, body, words):
     source = graphs.model(signature, body, "int64 zero = {0}, int64 one = {1}, bool yes = {1}")
@@ -165,6 +166,30 @@ def test_samples_serve_where_made_up_inputs_are_refused(client):
     assert not answers_as_alone(client, source, request, samples={"x": np.zeros((3, 77)), "steps": 1})
 
 
+@pytest.mark.parametrize("engine", ["openvino", "reference"])
+def test_other_engines_pass_the_trial(client, engine):
+    source = graphs.model("(float[N, L] x) => (float[L, N] y)", "y = Transpose(x)")
+    with client.prepare(source, engine=engine, max_batch=4, pad={"x": 0}) as model:
+        assert not [warning for warning in model.warnings if "batched" in warning]
+        requests = [np.full((1, 1 + n % 3), n, np.float32) for n in range(24)]
+        for x, future in [(x, model.submit([x])) for x in requests]:
+            assert np.array_equal(future.result()["y"], x.T)
+
+
+def test_a_decoder_with_a_cache_needs_no_samples(client):
+    source = weighted(
+        "float[batch, new] x, float[batch, past] cache, float[batch, total_length] mask",
+        "float[batch, total_length] present, float[batch, total_length] y",
+        "present = Concat<axis = 1>(cache, x)  y = Mul(present, mask)",
+    )
+
+    def request(random):
+        past = random.integers(2)
+        return [noise(random, 1, 1), noise(random, 1, past), noise(random, 1, past + 1)], 1
+
+    assert not answers_as_alone(client, source, request)
+
+
 def test_a_bad_request_fails_alone(client):
     source = weighted("int64[N] x", "float[N] y", "y = Gather(table, x)", "float[3] table = {10, 11, 12}")
     with client.prepare(source, max_batch=16) as model:
@@ -198,3 +223,16 @@ def test_a_batch_is_cancelled_through_the_engine_and_its_other_members_go_on(sta
         first.cancel()
         assert model.run([[4], 1])["y"] == -4
         assert daemon.metric("nnservice_worker_exits_total") == 0
+
+
+def test_the_verdict_is_shown_and_survives_in_the_cache(start_daemon, tmp_path):
+    daemon = start_daemon("--cache", tmp_path)
+    good, bad = chain(HARMLESS[:1]), chain(["Y = Softmax<axis = 0>(X)"])
+    for from_cache in (False, True):
+        with Client(daemon.target) as client, client.prepare(bad, max_batch=16) as model:
+            assert model.from_cache == from_cache
+            assert "along the batch axis" in model.warnings[0]
+            assert [list(row.warnings) for row in daemon.status().models] == [list(model.warnings)]
+            eventually(lambda: "along the batch axis" in daemon.log)
+            assert not answers_as_alone(client, good, cubes)
+        daemon.restart()

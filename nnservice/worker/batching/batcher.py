@@ -42,7 +42,7 @@ class Batcher:
         self._shared = [index for index, tensor in enumerate(layout.inputs) if tensor and tensor.axis is None]
         self._has_masks = any(tensor and tensor.is_mask for tensor in layout.inputs)
         self._costs_of = functools.lru_cache(_MAX_GROUPS)(lambda others: Costs())
-        self._running: dict[int, tuple[Costs, int, int]] = {}  # by thread: the rows and the work that it took
+        self._running: dict[int, tuple[Costs, int, int, int]] = {}  # by thread: its batch's rows, work and start
         self._recording = Lock()
 
     def pick(self, waiting: Sequence[Job], now: int) -> list[Job] | int:
@@ -66,7 +66,7 @@ class Batcher:
             most_rows = self._max_rows
         else:
             # Leave the other cores their share, or they would idle while this one runs everything.
-            elsewhere = sum(taken for _, taken, _ in tuple(self._running.values()))
+            elsewhere = sum(taken for _, taken, _, _ in tuple(self._running.values()))
             most_rows = min(
                 self._max_rows, math.ceil(max((rows + elsewhere) / self.concurrency, costs.brief_work / size))
             )
@@ -77,7 +77,7 @@ class Batcher:
         else:
             count, rows = _best_prefix(members, None if self._delay else costs, min(most_rows, most_work / size))
             jobs, work = jobs[:count], rows * size
-        self._running[get_ident()] = costs, rows, work
+        self._running[get_ident()] = costs, rows, work, now
         return jobs
 
     def run(self, jobs: Sequence[Job], execute: Callable[[Inputs], Sequence[Array]]) -> Sequence[Sequence[Array]]:
@@ -90,13 +90,13 @@ class Batcher:
                 raise Error("a shared input changed while its request was waiting")
         return self._layout.split(execute(inputs), extents)
 
-    def record(self, jobs: Sequence[Job], elapsed: int) -> None:
-        """A request that ran with no other waiting is left out: it may have had every core."""
+    def record(self, jobs: Sequence[Job], now: int) -> None:
+        """The time since `pick` counts, with all copying. A lone request's does not: it may have had every core."""
         if picked := self._running.pop(get_ident(), None):
-            costs, rows, work = picked
+            costs, rows, work, began = picked
             if len(jobs) > 1 or rows == self.rows(jobs[0]):  # or it is the repeat of one member of a failed batch
                 with self._recording:
-                    costs.record(work, elapsed)
+                    costs.record(work, now - began)
 
     def rows(self, job: Job) -> int:
         member: _Member = job.binding.batch_info or self._member(job)

@@ -19,6 +19,7 @@ from nnservice.worker.batching.layout import OTHER, ROWS, BatchLayout
 _EXTENTS = (13, 32, 3, 224, 256, 512)  # for free axes: a short text, the sizes of images, frames of sound
 _LARGEST_GUESS = 1 << 26  # bytes
 _FIRST_RUN_SECONDS = 30.0
+_SPARE_SECONDS = 5.0  # for later runs, so that a busy machine does not change the verdict
 _LARGE_INTEGER = 30_000
 
 Variation: TypeAlias = Callable[[Array, np.random.Generator], Array]
@@ -33,10 +34,8 @@ class Examples:
 
     def __init__(self, session: Session, axes: Sequence[int | None], samples: Inputs | None) -> None:
         self._session, self._random = session, np.random.default_rng(0)
-        self._time_limit = _FIRST_RUN_SECONDS
         self.row, self.seconds = self._first_that_runs(axes, samples)
         """A request of one row, and how long it takes."""
-        self._time_limit = 0.5 + 20 * self.seconds
         self.layout = BatchLayout.of(self.row, axes)
         self.batched = [index for index, axis in enumerate(axes) if axis is not None and self.row[index] is not None]
         self._variations: dict[int, Variation] = {}
@@ -82,8 +81,7 @@ class Examples:
 
     def run(self, inputs: Inputs, scale: float = 1) -> list[Array]:
         """`scale` says how many times the work of one ordinary row this is."""
-        run = self._session.bind(inputs, [nowhere] * len(self._session.outputs))
-        return run_within(run, self._time_limit * scale)
+        return self._run(inputs, _SPARE_SECONDS + 20 * self.seconds * scale)
 
     def try_run(self, inputs: Inputs, scale: float = 1) -> list[Array] | None:
         """None if the model refuses the inputs, or answers with NaNs, which would hide a difference."""
@@ -93,6 +91,9 @@ class Examples:
                 return results
         return None
 
+    def _run(self, inputs: Inputs, seconds: float) -> list[Array]:
+        return run_within(self._session.bind(inputs, [nowhere] * len(self._session.outputs)), seconds)
+
     def _first_that_runs(self, axes: Sequence[int | None], samples: Inputs | None) -> tuple[Inputs, float]:
         failures = []
         for inputs in [samples] if samples else _guesses(self._session.inputs, axes):
@@ -101,7 +102,7 @@ class Examples:
             row = [a if a is None or axis is None else a.take([0], axis) for a, axis in zip(inputs, axes, strict=True)]
             started = time.monotonic()
             try:
-                self.run(row)
+                self._run(row, _FIRST_RUN_SECONDS)
                 return row, time.monotonic() - started
             except (Error, MemoryError) as error:
                 failures.append(str(error))
@@ -116,7 +117,7 @@ def _guesses(specs: Sequence[TensorSpec], axes: Sequence[int | None]) -> Iterato
     tried = []
     for extent in _EXTENTS:
         shapes = [
-            tuple(n if isinstance(n, int) else 1 if i == axis else extent for i, n in enumerate(spec.shape or ()))
+            tuple(1 if i == axis else _extent(declared, extent) for i, declared in enumerate(spec.shape or ()))
             for spec, axis in zip(specs, axes, strict=True)
         ]
         pairs = list(zip(specs, shapes, strict=True))
@@ -124,6 +125,13 @@ def _guesses(specs: Sequence[TensorSpec], axes: Sequence[int | None]) -> Iterato
             tried.append(shapes)
             for integer in (1, 0):
                 yield [None if spec.optional else generate(spec.type, shape, integer) for spec, shape in pairs]
+
+
+def _extent(declared: int | str, guess: int) -> int:
+    """A decoder's mask covers its cache and its new tokens, which exporters say in the name of the axis."""
+    if isinstance(declared, int):
+        return declared
+    return 2 * guess if "+" in declared or declared.startswith("total") else guess
 
 
 def _variations(spec: TensorSpec) -> list[Variation]:

@@ -24,10 +24,12 @@ from nnservice.numerics.elements import Shape
 from nnservice.worker.batching.layout import ROWS, BatchLayout
 
 _SMALL = 64  # elements; larger constants decide no shape
+_MOST_ROWS = 4096
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 _ONE_SCALE = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
 _SHAPED_BY_VALUES = {"NonZero", "Unique", "Compress", "NonMaxSuppression", "StringSplit", "StringNormalizer"}
 _INDEXING = {"Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND", "RoiAlign"}
+_REARRANGING = {"Reshape", "Slice", "Pad", "Tile", "Squeeze", "Unsqueeze"}
 _ALONG_AN_AXIS = {"Softmax", "LogSoftmax", "Hardmax", "LpNormalization", "TopK"}
 _FROM_AN_AXIS_ON = {"LayerNormalization", "RMSNormalization"}
 _SPATIAL = {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool", "InstanceNormalization"}
@@ -57,6 +59,8 @@ class _Value:
     from_rows: bool = False
     problem: str = ""
     """How it came to depend on more than one row."""
+    from_shared: bool = False
+    """Whether it depends on a shared input, whose other values no trial has seen."""
 
     @property
     def batch_axes(self) -> list[int]:
@@ -78,7 +82,7 @@ def find_interaction(proto: ModelProto, layout: BatchLayout, example: Inputs, na
     if proto.functions:
         with contextlib.suppress(Exception):  # a function that stays is one more operator of unknown shapes
             proto = onnx.inliner.inline_local_functions(proto)
-    tracer = _Tracer(proto, (3, max(5, most)))
+    tracer = _Tracer(proto, (3, min(max(5, most), _MOST_ROWS)))
     given = {}
     for name, tensor, array in zip(names, layout.inputs, example, strict=True):
         if tensor and array is not None:
@@ -88,7 +92,7 @@ def find_interaction(proto: ModelProto, layout: BatchLayout, example: Inputs, na
                 _typed(element, tuple(rows if role == ROWS else extent for role, extent in pairs))
                 for rows in tracer.sizes
             )
-            given[name] = _Value(small, large, from_rows=tensor.axis is not None)
+            given[name] = _Value(small, large, from_rows=tensor.axis is not None, from_shared=tensor.axis is None)
     return next((value.problem for value in tracer.trace(proto.graph, {}, given) if value.problem), "")
 
 
@@ -116,7 +120,10 @@ class _Tracer:
             problem = "" if inputs and inputs[0].is_shaped else inherited
             return [_Value(few, many, problem=problem) for few, many in zip(small, large, strict=True)]
         from_rows = any(value.from_rows for value in (inputs[:1] if node.op_type == "CastLike" else inputs))
-        outputs = [_Value(few, many, from_rows) for few, many in zip(small, large, strict=True)]
+        from_shared = any(value.from_shared for value in inputs)
+        outputs = [
+            _Value(few, many, from_rows, from_shared=from_shared) for few, many in zip(small, large, strict=True)
+        ]
         mixing = "draws random numbers" if node.op_type in _RANDOM else from_rows and self._mixing(node, inputs)
         where = f"{node.op_type} (output {next(iter(node.output), '')!r})"
         problems = [mixing or (from_rows and self._loses_rows(value)) for value in outputs]
@@ -157,6 +164,10 @@ class _Tracer:
         rank = len(data.small.shape or ())
         if not data.from_rows or not data.batch_axes:
             return ""
+        if kind in _REARRANGING and any(value.from_shared for value in inputs[1:]):
+            axes = inputs[3].constant if kind in ("Slice", "Pad") and inputs[3:] else None
+            if axes is None or set(axes % rank) & set(data.batch_axes):
+                return "rearranges the batch as each request chooses"
         if kind in _INDEXING and any(value.from_rows for value in inputs[1 : 3 if kind == "RoiAlign" else 2]):
             # Even an index that is added to its own row's offset can be out of range, and then reads a neighbour.
             first = attributes.get("batch_dims", attributes.get("axis", 0))
@@ -246,5 +257,6 @@ def _either(first: _Value, *others: _Value) -> _Value:
             a if a == b else _Known(a.type) if a.type == b.type else _NOTHING
             for a, b in ((first.small, other.small), (first.large, other.large))
         )
-        first = _Value(small, large, first.from_rows or other.from_rows, first.problem or other.problem)
+        from_rows, from_shared = first.from_rows or other.from_rows, first.from_shared or other.from_shared
+        first = _Value(small, large, from_rows, first.problem or other.problem, from_shared)
     return first
