@@ -2,6 +2,8 @@
 
 import shutil
 import subprocess
+import sys
+import tempfile
 import venv
 from importlib.metadata import version
 from pathlib import Path
@@ -64,6 +66,14 @@ def build(text: str, weights: dict[str, tuple[int, ...]]) -> onnx.ModelProto:
     return model
 
 
+def fetch_silero_vad() -> None:
+    """Its wheel holds the model; its dependencies would bring PyTorch."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder, "silero-vad"]
+        subprocess.run(command, check=True)
+        shutil.copyfile(Path(folder, "silero_vad", "data", "silero_vad.onnx"), MODELS / "silero_vad.onnx")
+
+
 def main() -> None:
     MODELS.mkdir(parents=True, exist_ok=True)
     for name, graph in GRAPHS.items():
@@ -71,6 +81,8 @@ def main() -> None:
     for name, file in DOWNLOADS.items():
         if not (MODELS / f"{name}.onnx").exists():
             shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", file), MODELS / f"{name}.onnx")
+    if not (MODELS / "silero_vad.onnx").exists():
+        fetch_silero_vad()
     subprocess.run([install("export") / "bin" / "python", Path(__file__).with_name("export.py"), MODELS], check=True)
     install("mlserver")
 
