@@ -3,29 +3,26 @@
 It needs h2load, and TRITONSERVER set to a server that has the C++ ONNX Runtime backend.
 """
 
-import os
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx.parser
-from tritonclient.grpc import InferInput, service_pb2
+from tritonclient.grpc import InferInput
 
-from benchmarks.servers import Daemon, Server
+from benchmarks import h2load
+from benchmarks.servers import Daemon, Server, Triton
 
-# Each has its elements, the calls in flight as (connections, streams), and the ratio that it should reach.
+# Each has its elements, the calls in flight, and the ratio that it should reach.
 WORK = {
-    "small": (48, (4, 8), 2.0),
-    "small, one at a time": (48, (1, 1), None),
-    "0.6 MB": (150_528, (2, 2), 1.0),
-    "25 MB": (6_220_800, (2, 1), 1.0),
+    "small": (48, 32, 2.0),
+    "small, one at a time": (48, 1, None),
+    "0.6 MB": (150_528, 4, 1.0),
+    "25 MB": (6_220_800, 2, 1.0),
 }
 STEPS = ("y = Add(x, x)", "y = Relu(x)", "y = Neg(x)")
 ROUNDS, SECONDS = 3, 1
@@ -54,58 +51,32 @@ def write_ensemble(models: Path, name: str, size: int, settings: str) -> None:
     (models / name / "config.pbtxt").write_text(f'platform: "ensemble" {tensors} ensemble_scheduling {{ {steps} }}')
 
 
-def load(server: Server, name: str, size: int, settings: str) -> Path:
-    """Serve the ensemble, check its answer, and return a file with one framed request."""
-    if not (body := server.home / f"{name}.request").exists():
+def load(server: Server, name: str, size: int, settings: str) -> h2load.Target:
+    """Serve the ensemble, and check its answer."""
+    if not (server.models / name).exists():
         write_ensemble(server.models, name, size, settings)
         server.client.load_model(name)
-        x = np.random.default_rng(0).standard_normal((1, size), np.float32)
-        given = InferInput("x", x.shape, "FP32").set_data_from_numpy(x)
-        np.testing.assert_array_equal(server.client.infer(name, [given]).as_numpy("y"), -np.maximum(2 * x, 0))
-        inputs = [{"name": "x", "datatype": "FP32", "shape": x.shape}]
-        request = service_pb2.ModelInferRequest(model_name=name, inputs=inputs, raw_input_contents=[x.tobytes()])
-        body.write_bytes(b"\0" + request.ByteSize().to_bytes(4, "big") + request.SerializeToString())
-    return body
-
-
-def rate(server: Server, body: Path, size: int, connections: int, streams: int) -> float:
-    """From the bytes received, since h2load counts a gRPC error as a success."""
-    url = f"http://{server.address}/inference.GRPCInferenceService/ModelInfer"
-    command = ["h2load", f"-c{connections}", f"-m{streams}", f"-D{SECONDS}", "-d", body, url]
-    command += ["-H", "content-type: application/grpc", "-H", "te: trailers"]
-    text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    done, received = int(re.search(r"(\d+) succeeded", text)[1]), int(re.search(r"\((\d+)\) data", text)[1])
-    if received < done * 4 * size:
-        raise RuntimeError(f"calls failed:\n{text}")
-    time.sleep(0.1)  # for the calls that h2load abandoned
-    return done / SECONDS
-
-
-def start_triton(home: Path) -> Server:
-    server = Server(home)
-    flags = [f"--model-repository={server.models}", "--model-control-mode=explicit", "--exit-timeout-secs=1"]
-    flags += ["--grpc-address=127.0.0.1", f"--grpc-port={server.port}", "--allow-http=false", "--allow-metrics=false"]
-    server.start([os.environ["TRITONSERVER"], *flags], {"ORT_DISABLE_TELEMETRY": "1"})
-    return server
+    x = np.random.default_rng(0).standard_normal((1, size), np.float32)
+    given = InferInput("x", x.shape, "FP32").set_data_from_numpy(x)
+    np.testing.assert_array_equal(server.client.infer(name, [given]).as_numpy("y"), -np.maximum(2 * x, 0))
+    return h2load.model_infer(server.address, name, x, x.nbytes)
 
 
 def main() -> None:
-    if "TRITONSERVER" not in os.environ:
-        sys.exit("set TRITONSERVER to the path of a tritonserver with the ONNX Runtime backend")
     print("| Three steps | In flight | nnservice, calls a second | Triton | Ratio | Target |")
     print("| --- | ---: | ---: | ---: | ---: | ---: |")
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         ours = stack.enter_context(closing(Daemon(home / "ours", "--models", home / "ours/models")))
-        triton = stack.enter_context(closing(start_triton(home / "triton")))
+        triton = stack.enter_context(closing(Triton(home / "triton")))
         for title, (size, flight, target) in WORK.items():
             if sys.argv[1:] and title not in sys.argv[1:]:
                 continue
-            runs = [(ours, load(ours, f"e{size}", size, ""))]
-            runs += [(triton, load(triton, f"e{size}_{key}", size, text)) for key, text in TRITON_SETTINGS.items()]
-            turns = [[rate(*run, size, *flight) for run in runs] for _ in range(ROUNDS)]
+            runs = [load(ours, f"e{size}", size, "")]
+            runs += [load(triton, f"e{size}_{key}", size, text) for key, text in TRITON_SETTINGS.items()]
+            turns = [[h2load.load([run], flight, SECONDS).rate for run in runs] for _ in range(ROUNDS)]
             mine, *theirs = map(statistics.median, zip(*turns, strict=True))
-            cells = [title, flight[0] * flight[1], f"{mine:,.0f}", f"{max(theirs):,.0f}", f"{mine / max(theirs):.2f}x"]
+            cells = [title, flight, f"{mine:,.0f}", f"{max(theirs):,.0f}", f"{mine / max(theirs):.2f}x"]
             print("|", " | ".join(map(str, [*cells, f"{target:g}x" if target else ""])), "|", flush=True)
 
 

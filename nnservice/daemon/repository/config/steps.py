@@ -72,10 +72,9 @@ def check_steps(config: Any, interface: Interface, find: Callable[[str, str], In
 
 
 def _check_fit(name: str, wanted: Declared, given: Declared, source: str) -> None:
-    """As in Triton, a batch of one row may meet a model that has no batch axis."""
+    """A batch of one row may meet a tensor that has no batch axis, as in Triton, and so may [1] a scalar."""
     ours, theirs = wanted.dims, given.dims
-    forms = [(ours, theirs), ((-1, *ours), theirs) if theirs[:1] == (-1,) else (ours, theirs)]
-    forms += [(ours, (-1, *theirs))] if ours[:1] == (-1,) else []
-    known = wanted.shape is not None and given.shape is not None
+    forms = [(ours, theirs), *((a[1:], b) for a, b in ((ours, theirs), (theirs, ours)) if a[:1] in ((-1,), (1,)))]
+    known = None not in (wanted.shape, given.shape)
     if wanted.type != given.type or (known and not any(compatible(*form) for form in forms)):
         raise InvalidModel(f"{name!r} must be {wanted}, but {source} gives {given}")
