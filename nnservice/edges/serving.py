@@ -39,8 +39,8 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         service.limits.users.update(server.guard.users())
         server.add_service(native.SERVICE, native.NativeEdge(service))
         server.add_service(nnhal.SERVICE, nnhal.DetectionEdge(service))
-        server.add_service(open_inference.SERVICE, edge := open_inference.OpenInferenceEdge(service))
-        server.add_http(RestEdge(edge, server.metrics).handle)
+        server.add_service(open_inference.SERVICE, open_inference.OpenInferenceEdge(service))
+        server.add_http(RestEdge(service, server.metrics).handle)
         await server.start(registry_of(service), service.readiness, service.limits.memory)
         if side:
             stack.callback(spawn(serve_side_socket(service, side, server.guard.local_caller)).cancel)

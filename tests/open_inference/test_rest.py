@@ -117,7 +117,7 @@ def test_a_body_without_json_is_the_only_input(server):
     ("datatype", "last", "cause"),
     [
         ("FP32", "null", "holds null"),
-        ("FP32", "true", "holds true"),
+        ("FP32", "{}", "JSON|holds"),
         ("FP32", '"1"', "JSON|holds"),
         ("FP32", "1e39", "outside the range of float32"),
         ("FP16", "70000", "outside the range of float16"),

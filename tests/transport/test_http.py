@@ -44,6 +44,26 @@ def test_a_body_comes_back_whole_chunked_or_compressed(client, size):
     assert ask(client, "/echo", zlib.compress(body, 1), Content_Encoding="Deflate") == (200, body)
 
 
+def test_a_repeated_head_is_still_framed_by_its_length(echo):
+    head = b"POST /echo HTTP/1.1\r\nContent-Length: 4\r\n\r\n"
+    large = b"POST /echo HTTP/1.1\r\nContent-Length: 900000\r\n\r\n" + bytes(900_000)
+    with socket.create_connection(("127.0.0.1", echo.port), 20) as raw, raw.makefile("rb") as replies:
+        for writes, bodies in [
+            ([head + b"aaaa"], [b"aaaa"]),
+            ([head + b"\r\n\r\n"], [b"\r\n\r\n"]),
+            ([head + b"bb", b"bb"], [b"bbbb"]),
+            ([head + b"cccc" + head + b"dddd"], [b"cccc", b"dddd"]),
+            ([head.replace(b"4", b"%d" % (len(head) + 4)), head + b"eeee"], [head + b"eeee"]),
+            ([large + head + b"ffff", head + b"gggg"], [bytes(900_000), b"ffff", b"gggg"]),
+        ]:
+            for each in writes:
+                raw.sendall(each)
+                echo.state()  # which gives the server time to read it alone
+            for body in bodies:
+                assert replies.readline() == b"HTTP/1.1 200 OK\r\n"
+                assert replies.read(int(http.client.parse_headers(replies)["Content-Length"])) == body
+
+
 def test_head_has_no_body_and_keeps_the_connection(client):
     assert ask(client, "/zeros/100000", method="HEAD") == (200, b"")
     assert ask(client, "/zeros/3", method="GET") == (200, bytes(3))

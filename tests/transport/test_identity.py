@@ -136,8 +136,14 @@ def test_a_stranger_is_refused_before_the_body_and_cannot_keep_a_connection(tmp_
             kinds = [each.kind for each in client.frames()]
         assert kinds.index(raw.HEADERS) < kinds.index(raw.RESET) < kinds.index(raw.GOAWAY)
 
-        known.request("GET", "/who")
-        assert known.getresponse().status == 401
+        def status():
+            known.request("GET", "/who", headers={"Authorization": f"bearer {A}"})
+            with known.getresponse() as reply:
+                return reply.read() and reply.status
+
+        assert status() == 200
+        (tmp_path / "tokens").write_text("# nobody")
+        eventually(lambda: status() == 401)
 
 
 def test_every_listen_address_is_served():

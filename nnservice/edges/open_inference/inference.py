@@ -17,10 +17,8 @@ _RAW_OUTPUT = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _ID = pb.ModelInferResponse.ID_FIELD_NUMBER
 
 
-def parse_request(message: Bytes | tuple[bytes, list[Bytes]]) -> tuple[Any, list[Bytes]]:
-    """A ModelInferRequest without its tensors' bytes, and those. The REST form gives the two apart."""
-    if isinstance(message, tuple):
-        return _parse(message[0]), message[1]
+def parse_request(message: Bytes) -> tuple[Any, list[Bytes]]:
+    """A ModelInferRequest without its raw_input_contents, and those."""
     if len(message) <= WORTH_SPLITTING:
         request = _parse(message)
         data = request.raw_input_contents[:]

@@ -123,6 +123,10 @@ class Body:
         self.missing -= count
         self._view[start : start + count] = data
 
+    def room(self) -> memoryview:
+        """Bytes that are read straight into this are in place when they are appended, and are not copied."""
+        return self._view[self.size : self.size + self.missing]
+
     def view(self) -> memoryview:
         return self._view[: self.size]
 

@@ -1,13 +1,16 @@
 """An HTTP/1.1 connection. httptools parses; requests are answered in the order in which they came."""
 
+import functools
 from collections import deque
 from collections.abc import Sequence
 from http import HTTPStatus
 from time import monotonic
+from typing import NamedTuple
 
 import httptools
 
 from nnservice import errors
+from nnservice.daemon.caller import Caller
 from nnservice.edges.transport.connection import (
     MAX_HEADERS,
     SMALL,
@@ -19,12 +22,13 @@ from nnservice.edges.transport.connection import (
     run_callback,
 )
 from nnservice.edges.transport.link import LARGE_READ, SLICE, SMALL_READ, Bytes, Link
-from nnservice.edges.transport.request import NOBODY, HttpRequest, admit
+from nnservice.edges.transport.request import NOBODY, HttpRequest, admit, declared_length
 from nnservice.edges.transport.status import TooLarge
 
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 _STATUS_LINES[499] = b"HTTP/1.1 499 Client Closed Request\r\n"
 _MAX_PIPELINED = 16
+_MAX_KNOWN_HEAD, _MAX_KNOWN_HEADS = 2048, 16
 _SLICES_PER_TURN = 4
 
 
@@ -37,12 +41,7 @@ class Http1Request(HttpRequest):
         connection, size = self.connection, sum(map(len, pieces))
         if not self.request_ended or (connection.draining and self is connection.requests[-1]):
             self.keep_alive = False
-        head = b"%b%bcontent-length: %d\r\n%b\r\n" % (
-            _STATUS_LINES[status],
-            b"".join([b"%b: %b\r\n" % header for header in headers]),
-            size,
-            b"connection: keep-alive\r\n" if self.keep_alive else b"connection: close\r\n",
-        )
+        head = _head(status, tuple(headers), size, self.keep_alive)
         pieces = [head] if self.method == b"HEAD" else [head, *pieces]
         if size > SMALL and not connection.link.closing:
             self.reply = Outflow(pieces, sent)
@@ -52,6 +51,16 @@ class Http1Request(HttpRequest):
                 run_callback(sent)
         if not connection.flush_due:
             connection.front.flush_soon(connection)
+
+
+class _KnownHead(NamedTuple):
+    """What the parser made of a request's head."""
+
+    method: bytes
+    target: bytes
+    headers: dict[bytes, bytes]
+    caller: Caller
+    length: int
 
 
 class Http1Connection(Connection):
@@ -68,26 +77,35 @@ class Http1Connection(Connection):
         self._last_part = b""
         self._unparsed = 0
         """Bytes read since the parser last gave us a whole head or some body."""
-        self._head_overdue = self._ignoring = self._paused = False
+        self._head_overdue = self._ignoring = self._paused = self._in_large_body = False
+        self._between_requests = True
+        self._known_heads: dict[bytes, _KnownHead] = {}
 
     def data_received(self, data: memoryview) -> None:
         if self._ignoring:
+            self.link.destination = None
             return
-        self.now, self.flush_due = monotonic(), True
-        self._unparsed += len(data)
-        self.refresh_credentials()
-        try:
-            self._parse(data)
-        except httptools.HttpParserCallbackError:
-            raise
-        except httptools.HttpParserError as error:
-            self._refuse(errors.InvalidArgument(f"the request is not valid HTTP/1.1: {error}"))
-        if self._unparsed > MAX_HEADERS + (LARGE_READ if self._receiving else 0):
-            self._refuse(TooLarge(f"the request's headers are longer than {MAX_HEADERS} bytes"))
-        if self._receiving and self._last_part:
-            self.on_body(b"")  # so that it is charged to the quota while we wait for the rest
-        self.link.read_size = LARGE_READ if self._receiving and len(data) >= SMALL_READ else SMALL_READ
-        self.flush()
+        self.now = monotonic()
+        if self.refresh_credentials():
+            self._known_heads.clear()
+        head = b""
+        if self._between_requests and len(data) <= SMALL_READ:
+            whole = data.tobytes()
+            head = whole[: (end := whole.find(b"\r\n\r\n", 0, _MAX_KNOWN_HEAD) + 4)]
+            if (known := self._known_heads.get(head)) and end + known.length == len(whole) and not self.requests:
+                request = Http1Request(self, *known[:4])
+                request.keep_alive = True
+                self.requests.append(request)
+                request.receive(whole[end:], True)
+                return
+        earlier = len(self.requests)
+        self._parse(self._take_large_body(data) if self._in_large_body else data)
+        if head and len(self.requests) == earlier + 1:
+            self._remember(head, self.requests[-1], len(data))
+        self._prepare_next_read(len(data))
+
+    def on_message_begin(self) -> None:
+        self._between_requests = False
 
     def on_url(self, part: bytes) -> None:
         self._target += part
@@ -123,7 +141,7 @@ class Http1Connection(Connection):
     def on_message_complete(self) -> None:
         if (request := self._receiving) is None or self._parser.should_upgrade():
             return
-        part, self._last_part, self._receiving = self._last_part, b"", None
+        part, self._last_part, self._receiving, self._between_requests = self._last_part, b"", None, True
         self._ignoring = self._ignoring or request.done or not request.keep_alive
         if not request.done:
             request.receive(part, True)
@@ -146,10 +164,11 @@ class Http1Connection(Connection):
         self.flush_due = False
         if not slices and not link.backlog:
             self.front.flush_soon(self)
-        if self._paused != (len(requests) > _MAX_PIPELINED) and not link.closing:
-            self._paused = not self._paused
-            link.pause_reading(self._paused)
-        self.charge_unsent(0)
+        if self._paused and len(requests) <= _MAX_PIPELINED:
+            self._paused = False
+            link.pause_reading(False)
+        if link.backlog or self._charged:
+            self.charge_unsent(0)
 
     def drain(self) -> None:
         """A request may be on its way, so an idle connection gets a moment in which to be told with a reply."""
@@ -172,7 +191,62 @@ class Http1Connection(Connection):
                 request.reply.release()
         self.requests.clear()
 
+    def _remember(self, head: bytes, request: Http1Request, size: int) -> None:
+        """Clients repeat the same head. When it comes again, with its body in the same read, it needs no parsing."""
+        length = declared_length(request.headers) or 0
+        plain = request.keep_alive and request.headers.keys().isdisjoint((b"transfer-encoding", b"upgrade", b"expect"))
+        if (
+            plain
+            and self._between_requests
+            and not self._ignoring
+            and head.endswith(b"\r\n\r\n")
+            and len(head) + length == size
+        ):
+            if len(self._known_heads) >= _MAX_KNOWN_HEADS:
+                self._known_heads.clear()
+            self._known_heads[head] = _KnownHead(
+                request.method, request.target, request.headers, request.caller, length
+            )
+
+    def _prepare_next_read(self, size: int) -> None:
+        request, link = self._receiving, self.link
+        if request and self._last_part:
+            self.on_body(b"")  # so that it is charged to the quota while we wait for the rest
+        link.read_size, link.destination = LARGE_READ if request and size >= SMALL_READ else SMALL_READ, None
+        if request and request.parts and b"content-length" in request.headers:
+            # The parser would copy the rest twice. We count it ourselves, and a new parser takes the next request.
+            if not self._in_large_body:
+                self._in_large_body, self._parser = True, httptools.HttpRequestParser(self)
+            link.read_size, link.destination = LARGE_READ, request.parts.room()
+        if len(self.requests) > _MAX_PIPELINED:
+            self._paused = True
+            link.pause_reading(True)
+
+    def _take_large_body(self, data: memoryview) -> memoryview:
+        """Returns what follows the body."""
+        request = self._receiving
+        assert request
+        if not request.parts:  # it has been refused, and the connection closes after the reply
+            return data[:0]
+        missing = request.parts.missing
+        if len(data) >= missing:
+            self._in_large_body, self._receiving, self._between_requests = False, None, True
+            self._ignoring = not request.keep_alive
+        request.receive(data[:missing], len(data) >= missing)
+        return data[missing:]
+
     def _parse(self, data: memoryview) -> None:
+        self._unparsed += len(data)
+        try:
+            self._feed(data)
+        except httptools.HttpParserCallbackError:
+            raise
+        except httptools.HttpParserError as error:
+            self._refuse(errors.InvalidArgument(f"the request is not valid HTTP/1.1: {error}"))
+        if self._unparsed > MAX_HEADERS + (LARGE_READ if self._receiving else 0):
+            self._refuse(TooLarge(f"the request's headers are longer than {MAX_HEADERS} bytes"))
+
+    def _feed(self, data: memoryview) -> None:
         while True:
             try:
                 self._parser.feed_data(data)
@@ -198,3 +272,9 @@ class Http1Connection(Connection):
             self.requests.append(self._receiving)
         self._receiving.fail(error)
         self._ignoring, self._receiving = True, None
+
+
+@functools.lru_cache(256)
+def _head(status: int, headers: Headers, size: int, keep_alive: bool) -> bytes:
+    lines = [*headers, (b"content-length", b"%d" % size), (b"connection", b"keep-alive" if keep_alive else b"close")]
+    return _STATUS_LINES[status] + b"".join(b"%b: %b\r\n" % line for line in lines) + b"\r\n"

@@ -70,9 +70,13 @@ class Receiver(Protocol):
 
 
 class Link:
+    _in_clear = True
+
     def __init__(self, connection: socket.socket, peer: Peer, receiver: Receiver) -> None:
         self.peer, self.receiver = peer, receiver
         self.read_size = SMALL_READ
+        self.destination: memoryview | None = None
+        """If set, the next read may go straight to here."""
         self.backlog = bytearray()
         """What the kernel has not taken yet. Writers of large replies wait until it is empty."""
         self.bytes_sent = 0
@@ -122,7 +126,7 @@ class Link:
         self._loop.remove_reader(self._fd)
         self._loop.remove_writer(self._fd)
         self._socket.close()
-        self.backlog.clear()
+        self.backlog, self.destination = bytearray(), None
         self.peer.close()
         self.receiver.connection_lost()
 
@@ -130,8 +134,9 @@ class Link:
         self.receiver.data_received(data)
 
     def _readable(self) -> None:
+        buffer = self.destination if self.destination and self._in_clear else _SCRATCH
         try:
-            count = self._socket.recv_into(_SCRATCH, self.read_size)
+            count = self._socket.recv_into(buffer, min(self.read_size, len(buffer)))
         except BlockingIOError:
             return
         except OSError:
@@ -140,7 +145,7 @@ class Link:
             if not count:
                 self.abort()
             elif not self.closing:
-                self._received(_SCRATCH[:count])
+                self._received(buffer[:count])
         except Exception:
             log.exception("closing the connection from %s", self.peer.address)
             self.abort()
@@ -183,6 +188,7 @@ class Link:
 
 
 class TlsLink(Link):
+    _in_clear = False
     _plain = memoryview(bytearray(LARGE_READ + (32 << 10)))  # a read may complete a record that an earlier one began
 
     def __init__(self, connection: socket.socket, peer: Peer, receiver: Receiver, context: ssl.SSLContext) -> None:

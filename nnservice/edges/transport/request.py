@@ -27,7 +27,7 @@ def admit(connection: Connection, headers: dict[bytes, bytes]) -> Caller:
     caller = connection.identify(headers)
     if (encoding := headers.get(b"content-encoding", b"identity").lower()) != b"identity" and encoding not in ENCODINGS:
         raise errors.InvalidArgument(f"the Content-Encoding {encoding.decode('latin-1')!r} is neither gzip nor deflate")
-    connection.front.bodies.check(_declared_length(headers) or 0)
+    connection.front.bodies.check(declared_length(headers) or 0)
     return caller
 
 
@@ -39,7 +39,7 @@ def error_reply(error: BaseException, counts: MethodCounts | None = None) -> tup
     return status, headers, orjson.dumps({"error": pack_error(error).message})
 
 
-def _declared_length(headers: dict[bytes, bytes]) -> int | None:
+def declared_length(headers: dict[bytes, bytes]) -> int | None:
     """The parsers have checked that it is a number of at most 64 bits."""
     digits = headers.get(b"content-length", b"").lstrip(b"0")
     return int(digits) if digits else None
@@ -53,8 +53,8 @@ class HttpRequest(Exchange):
     """The handler sets this to have the request counted."""
     request_ended = False
     _start = b""
-    """Of a body that is arriving, until it is large enough for `_parts`."""
-    _parts: Body | None = None
+    """Of a body that is arriving, until it is large enough for `parts`."""
+    parts: Body | None = None
 
     def __init__(
         self, connection: Connection, method: bytes, target: bytes, headers: dict[bytes, bytes], caller: Caller
@@ -72,7 +72,7 @@ class HttpRequest(Exchange):
             if sent:
                 run_callback(sent)
             return
-        self.done, self.on_cancel, self._parts, self.body = True, None, None, b""
+        self.done, self.on_cancel, self.parts, self.body = True, None, None, b""
         if self._start:
             self._take_start()
         if self.counts:
@@ -87,11 +87,11 @@ class HttpRequest(Exchange):
 
     def receive(self, data: Bytes, end: bool) -> None:
         try:
-            if not end or self._start or self._parts:
+            if not end or self._start or self.parts:
                 self._append(data)
                 if not end:
                     return
-                data, self._parts = self._parts.view() if self._parts else self._take_start(), None
+                data, self.parts = self.parts.view() if self.parts else self._take_start(), None
             self.body, self.request_ended = data, True
             if b"content-encoding" in self.headers and self.body:
                 self.spawn(self._serve_inflated())
@@ -101,21 +101,21 @@ class HttpRequest(Exchange):
             self.fail(error)
 
     def incomplete_bytes(self) -> int | None:
-        return None if self.request_ended else self._parts.size if self._parts else len(self._start)
+        return None if self.request_ended else self.parts.size if self.parts else len(self._start)
 
     def _append(self, data: Bytes) -> None:
         bodies = self.connection.front.bodies
         self.connection.body_bytes += len(data)
-        if self._parts is None:
+        if self.parts is None:
             if len(self._start) + len(data) < MIN_MAPPED:
                 bodies.quota.take(len(data))
                 self._start += data
                 return
-            self._parts = bodies.allocate(_declared_length(self.headers) or bodies.limit)
-            self._parts.append(self._take_start())
-        if len(data) > self._parts.missing:
-            bodies.check(self._parts.size + len(data))
-        self._parts.append(data)
+            self.parts = bodies.allocate(declared_length(self.headers) or bodies.limit)
+            self.parts.append(self._take_start())
+        if len(data) > self.parts.missing:
+            bodies.check(self.parts.size + len(data))
+        self.parts.append(data)
 
     def _take_start(self) -> bytes:
         start, self._start = self._start, b""

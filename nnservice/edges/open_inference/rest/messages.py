@@ -1,118 +1,105 @@
 """Between the JSON of requests and responses and the protobuf messages that they stand for."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import orjson
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
-from nnservice.edges.open_inference.protocol import element_of, pb
+from nnservice.daemon.declared import Output
+from nnservice.edges.open_inference.description import REGION
+from nnservice.edges.open_inference.protocol import datatype, element_of, pb
 from nnservice.edges.open_inference.rest.values import parse
 from nnservice.errors import InvalidArgument
-from nnservice.numerics.elements import ElementType
+from nnservice.numerics.elements import Bytes, ElementType
 
 T = TypeVar("T")
 
 _KINDS = {str: "a string", int: "an integer", bool: "true or false", list: "an array", dict: "an object"}
 _CHOICES = {bool: "bool_param", int: "int64_param", str: "string_param", float: "double_param"}
-_REGION = "shared_memory_region"
+_SURROGATE = re.compile("[\\ud800-\\udfff]")
 _MAX_TENSORS = 8192
 _MAX_RANK = 64
 
 
 class Input(NamedTuple):
-    """One that is not in shared memory."""
+    """One whose values are in the JSON."""
 
     position: int
+    """Among all the inputs."""
+    slot: int
+    """Among those that are not in shared memory."""
     name: str
     element: ElementType
     shape: list[int]
     values: int
-    binary_size: int | None
 
 
-class Formats(NamedTuple):
-    """How the outputs are to be sent."""
+class Outline:
+    """What a request's JSON says besides its id and its values."""
 
-    all_binary: bool
-    binary: frozenset[str]
-    textual: frozenset[str]
-    shared: frozenset[str]
-
-
-class Output(NamedTuple):
-    """One that goes in the response as JSON."""
-
-    position: int
-    element: ElementType
-    before: bytes
-    """The response's text from the end of the last such output's values to the start of this one's."""
+    def __init__(self) -> None:
+        self.message = pb.ModelInferRequest()
+        self.in_json: list[Input] = []
+        self.json_positions: set[int] = set()
+        self.parts: list[slice] = []
+        """Where in the binary data each input lies that is not in shared memory."""
+        self.binary_size = 0
+        self.binary_outputs: dict[str, bool | None] = {}
+        self.binary_by_default = False
 
 
-class Template(NamedTuple):
-    """A response's JSON but for its id, its values and the opening brace."""
+class Template:
+    """A response but for its opening brace, its id and its values."""
 
-    textual: list[Output]
-    end: bytes
-    binary: list[int]
-    """The positions of the outputs that follow the JSON."""
+    def __init__(self) -> None:
+        self.in_json: list[tuple[bytes, Bytes, ElementType]] = []
+        """The text that comes before each such output's values, and the output."""
+        self.json_bytes = 0
+        self.end = b""
+        self.binary: list[Bytes] = []
 
 
-def read_request(model: str, version: str, outline: bytes) -> tuple[bytes, list[Input], Formats]:
-    """From a request's JSON without its id and values: the serialised ModelInferRequest, and how tensors travel."""
-    document = as_object(parse(outline), "the request")
-    if document.get("inputs") is None:
-        raise InvalidArgument("the request has no 'inputs'")
-    given, wanted = (member(document, key, list, "the request", []) for key in ("inputs", "outputs"))
+def read_outline(text: bytes) -> Outline:
+    document, outline = as_object(parse(text), "the request"), Outline()
+    given, wanted = (
+        member(document, "inputs", list, "the request"),
+        member(document, "outputs", list, "the request", []),
+    )
     if len(given) + len(wanted) > _MAX_TENSORS:
         raise InvalidArgument(f"the request names more than {_MAX_TENSORS} tensors")
-    request, inputs = pb.ModelInferRequest(model_name=model, model_version=version), []
-    all_binary = _move_parameters(document, request, "the request", "binary_data_output", bool)
+    request = outline.message
+    outline.binary_by_default = bool(_move_parameters(document, request, "the request", "binary_data_output", bool))
     for position, each in enumerate(given):
-        name = member(as_object(each, "an input"), "name", str, "an input")
-        where = f"input {name!r}"
-        shape = member(each, "shape", list, where)
-        if len(shape) > _MAX_RANK or not all(type(extent) is int and 0 <= extent < 1 << 63 for extent in shape):
-            raise InvalidArgument(f"{where} needs a 'shape' that is a short array of integers, none negative")
-        tensor = request.inputs.add(name=name, datatype=member(each, "datatype", str, where), shape=shape)
-        size = _move_parameters(each, tensor, where, "binary_data_size", int)
-        if size is not None and (size < 0 or _REGION in tensor.parameters):
-            raise InvalidArgument(f"{where} has a binary_data_size that is negative or beside shared memory")
-        if _REGION not in tensor.parameters:
-            inputs.append(Input(position, name, element_of(tensor), shape, math.prod(shape), size))
-    names: dict[bool | str | None, set[str]] = {True: set(), False: set(), None: set(), _REGION: set()}
+        _read_input(as_object(each, "an input"), position, outline)
     for each in wanted:
         tensor = request.outputs.add(name=member(as_object(each, "an output"), "name", str, "an output"))
         binary = _move_parameters(each, tensor, f"output {tensor.name!r}", "binary_data", bool)
-        names[_REGION if _REGION in tensor.parameters else binary].add(tensor.name)
-    formats = Formats(bool(all_binary), frozenset(names[True]), frozenset(names[False]), frozenset(names[_REGION]))
-    return request.SerializeToString(), inputs, formats
+        outline.binary_outputs[tensor.name] = binary
+    return outline
 
 
-def write_response(head: bytes, sizes: tuple[int, ...], formats: Formats) -> Template:
-    """`head` is a serialised ModelInferResponse without contents, and `sizes` begins with those of its outputs."""
-    response, textual, binary = pb.ModelInferResponse.FromString(head), [], []
-    document = {"model_name": response.model_name, "model_version": response.model_version}
-    if response.parameters:
-        document["parameters"] = _plain_parameters(response.parameters)
-    text = orjson.dumps(document)[1:-1] + b',"outputs":['
-    for position, tensor in enumerate(response.outputs):
-        name, parameters = tensor.name, _plain_parameters(tensor.parameters)
-        inline = name not in formats.shared
-        in_binary = inline and (name in formats.binary or (formats.all_binary and name not in formats.textual))
-        if in_binary:
-            binary.append(position)
-            parameters["binary_data_size"] = sizes[position]
-        described = {"name": name, "datatype": tensor.datatype, "shape": list(tensor.shape)}
-        text += b"," * bool(position) + orjson.dumps(
-            described | {"parameters": parameters} if parameters else described
-        )
-        if inline and not in_binary:
-            textual.append(Output(position, element_of(tensor), text[:-1] + b',"data":['))
+def write_response(model: str, version: int, outputs: Sequence[Output], outline: Outline) -> Template:
+    template = Template()
+    text = orjson.dumps({"model_name": model, "model_version": str(version)})[1:-1] + b',"outputs":['
+    for position, (name, element, shape, data) in enumerate(outputs):
+        text += b"," * bool(position)
+        text += orjson.dumps({"name": name, "datatype": datatype(name, element), "shape": list(shape)})[:-1]
+        binary = outline.binary_outputs.get(name)
+        if data is None:
+            text += b"}"
+        elif outline.binary_by_default if binary is None else binary:
+            text += b',"parameters":{"binary_data_size":%d}}' % len(data)
+            template.binary.append(data)
+        else:
+            template.in_json.append((text + b',"data":[', data, element))
+            template.json_bytes += len(data)
             text = b"]}"
-    return Template(textual, text + b"]}", binary)
+    template.end = text + b"]}"
+    return template
 
 
 def to_json(message: Message) -> dict[str, Any]:
@@ -147,6 +134,8 @@ def member(document: dict[str, Any], key: str, kind: type[T], where: str, defaul
     value = default if document.get(key) is None else document[key]
     if type(value) is not kind:
         raise InvalidArgument(f"{where} needs {key!r} to be {_KINDS[kind]}")
+    if type(value) is str and not value.isascii() and _SURROGATE.search(value):
+        raise InvalidArgument(f"{where} has a {key!r} that is not Unicode")
     return value
 
 
@@ -160,13 +149,28 @@ def set_parameters(parameters: dict[str, Any], message: Any, where: str) -> None
                 raise InvalidArgument(f"{where} has a parameter {key!r} of a type that it cannot take") from None
 
 
+def _read_input(given: dict[str, Any], position: int, outline: Outline) -> None:
+    name = member(given, "name", str, "an input")
+    where = f"input {name!r}"
+    shape = member(given, "shape", list, where)
+    if len(shape) > _MAX_RANK or not all(type(extent) is int and 0 <= extent < 1 << 63 for extent in shape):
+        raise InvalidArgument(f"{where} needs a 'shape' that is a short array of integers, none negative")
+    tensor = outline.message.inputs.add(name=name, datatype=member(given, "datatype", str, where), shape=shape)
+    size = _move_parameters(given, tensor, where, "binary_data_size", int)
+    if size is not None and (size < 0 or REGION in tensor.parameters):
+        raise InvalidArgument(f"{where} has a binary_data_size that is negative or beside shared memory")
+    if REGION in tensor.parameters:
+        return
+    if size is None:
+        outline.in_json.append(Input(position, len(outline.parts), name, element_of(tensor), shape, math.prod(shape)))
+        outline.json_positions.add(position)
+    outline.parts.append(slice(outline.binary_size, outline.binary_size + (size or 0)))
+    outline.binary_size += size or 0
+
+
 def _move_parameters(document: dict[str, Any], message: Any, where: str, own: str, kind: type[T]) -> T | None:
     """Copy them to the message, but for the one that only HTTP has, whose value is returned."""
     parameters = member(document, "parameters", dict, where, {})
     value = None if parameters.get(own) is None else member(parameters, own, kind, where)
     set_parameters(parameters | {own: None}, message, where)
     return value
-
-
-def _plain_parameters(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, parameter in parameters.items() for _, value in parameter.ListFields()}

@@ -9,9 +9,11 @@ from urllib.parse import unquote
 
 import orjson
 
+from nnservice.daemon.service import InferenceService
+from nnservice.edges.open_inference.management import Management
 from nnservice.edges.open_inference.protocol import element_of, pb
 from nnservice.edges.open_inference.rest import messages, values
-from nnservice.edges.open_inference.rest.inference import JSON_LENGTH, InferCall, split_body
+from nnservice.edges.open_inference.rest.inference import JSON_LENGTH, RestRequest, split_body
 from nnservice.edges.transport.metrics import RequestMetrics
 from nnservice.edges.transport.request import JSON, HttpRequest
 from nnservice.errors import InvalidArgument, NotFound
@@ -64,19 +66,9 @@ class Route(NamedTuple):
     """Those of the request's message that the path gives."""
 
 
-class _UnaryCall:
-    """Stands for a gRPC call before the edge's other methods."""
-
-    def __init__(self, request: HttpRequest, message: Any) -> None:
-        self.caller, self.headers, self._message = request.caller, request.headers, message
-
-    async def read(self) -> Any:
-        return self._message.SerializeToString()
-
-
 class RestEdge:
-    def __init__(self, grpc_edge: Any, metrics: RequestMetrics) -> None:
-        self._edge = grpc_edge
+    def __init__(self, service: InferenceService, metrics: RequestMetrics) -> None:
+        self._infer, self._management = service.infer, Management(service)
         self._counts = {method: metrics.method(method) for _, _, method in _ROUTES}
 
     def handle(self, request: HttpRequest) -> None:
@@ -89,12 +81,15 @@ class RestEdge:
         if method != "ModelInfer":
             request.spawn(self._manage(request, method, fields))
             return
-        call = InferCall(request, self._edge.ModelInfer, fields["name"], fields["version"])
-        text, binary = split_body(request)
-        if not text and JSON_LENGTH in request.headers:
-            request.spawn(self._infer_raw(request, call, fields, binary))
+        inference = RestRequest(request, fields, self._infer)
+        if (length := request.headers.get(JSON_LENGTH)) is None:
+            inference.start(request.body, b"")
+            return
+        text, binary = split_body(request, length)
+        if text:
+            inference.start(text, binary)
         else:
-            call.start(text, binary)
+            request.spawn(self._infer_raw(inference, fields, binary))
 
     async def _manage(self, request: HttpRequest, method: str, fields: dict[str, str]) -> None:
         message = getattr(pb, f"{method}Request")(**fields)
@@ -105,7 +100,7 @@ class RestEdge:
             _fill(message, body)
         except ValueError as error:
             raise InvalidArgument(f"the request holds a value that is out of range: {error}") from None
-        answer = messages.to_json(await getattr(self._edge, method)(_UnaryCall(request, message)))
+        answer = messages.to_json(await getattr(self._management, method)(request.caller, message))
         status = 200
         if method == "ModelReady":
             answer["name"] = fields["name"]
@@ -113,10 +108,10 @@ class RestEdge:
             status, answer["error"] = 503, f"{fields.get('name', 'the daemon')} is not ready"
         request.respond(status, JSON, [orjson.dumps(_BODIES[method](answer) if method in _BODIES else answer)])
 
-    async def _infer_raw(self, request: HttpRequest, call: InferCall, fields: dict[str, str], data: Bytes) -> None:
+    async def _infer_raw(self, request: RestRequest, fields: dict[str, str], data: Bytes) -> None:
         """A body with no JSON is the bytes of the model's only input, and a batch of one."""
-        config = (await self._edge.ModelConfig(_UnaryCall(request, pb.ModelConfigRequest(**fields)))).config
-        inputs = (await self._edge.ModelMetadata(_UnaryCall(request, pb.ModelMetadataRequest(**fields)))).inputs
+        config = (await self._management.ModelConfig(request.caller, pb.ModelConfigRequest(**fields))).config
+        inputs = (await self._management.ModelMetadata(request.caller, pb.ModelMetadataRequest(**fields))).inputs
         if len(inputs) != 1:
             raise InvalidArgument(f"a request without JSON is one input, but the model has {len(inputs)}")
         shape, element = list(inputs[0].shape), element_of(inputs[0])
@@ -137,7 +132,7 @@ class RestEdge:
             "shape": [open_extent if extent == -1 else extent for extent in shape],
             "parameters": {"binary_data_size": len(data)},
         }
-        call.start(orjson.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}}), data)
+        request.start(orjson.dumps({"inputs": [tensor], "parameters": {"binary_data_output": True}}), data)
 
 
 @functools.lru_cache(256)

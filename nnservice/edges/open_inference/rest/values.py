@@ -35,11 +35,12 @@ _INTEGERS = {
     for bits, code in ((8, "b"), (16, "h"), (32, "i"), (64, "q"))
 }
 _FORMATS: dict[ElementType, tuple[str, set[type]]] = (
-    {element: (code, {int, float}) for element, code in _FLOATS.items()}
-    | {element: (code, {int}) for element, code in _INTEGERS.items()}
+    {element: (code, {int, float, bool}) for element, code in _FLOATS.items()}
+    | {element: (code, {int, bool}) for element, code in _INTEGERS.items()}
     | {ElementType.BOOL: ("?", {bool, int}), ElementType.STRING: ("", {str})}
 )
 """Each type's code for `struct`, and the JSON values that it takes."""
+_PLAIN = {*_FLOATS, *_INTEGERS} - {ElementType.BFLOAT16}
 
 
 def parse(text: Bytes) -> Any:
@@ -58,6 +59,11 @@ def pack(values: Any, element: ElementType) -> tuple[Bytes, int]:
     if type(values) is not list:
         raise InvalidArgument("has data that is not an array")
     code, allowed = _FORMATS[element]
+    if element in _PLAIN:
+        try:
+            return struct.pack(f"<{len(values)}{code}", *values), len(values)
+        except (struct.error, OverflowError):
+            pass  # they are nested, or one is wrong
     if list in (kinds := set(map(type, values))):
         values = _flatten(values, [], _MAX_DEPTH)
         kinds = set(map(type, values))
@@ -138,7 +144,8 @@ def unpack(data: Bytes, element: ElementType) -> bytes:
     if element is ElementType.BFLOAT16:
         array = array.astype(np.float32)
     text = orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
-    if b"null" in text:  # JSON has no NaN or Infinity, but Triton writes them and its clients read them
+    if ord("n") in text:  # null
+        # JSON has no NaN or Infinity, but Triton writes them and its clients read them
         text = json.dumps(array.tolist(), separators=(",", ":")).encode()
     return text[1:-1]
 
