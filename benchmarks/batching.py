@@ -22,7 +22,7 @@ from tritonclient.grpc import service_pb2
 
 from benchmarks import bare
 from benchmarks.report import table
-from benchmarks.servers import Daemon, Server
+from benchmarks.servers import Daemon, Triton
 from benchmarks.timing import medians, settle
 from benchmarks.workloads import MODELS
 from nnservice import AsyncClient, Client
@@ -115,26 +115,16 @@ def over_grpc(channel: grpc.aio.Channel, model: str, texts: Sequence[Inputs], mu
 
 async def best_triton(stack: AsyncExitStack, home: Path, texts: Sequence[Inputs]) -> dict[str, Contender]:
     """Its batcher joins only equal shapes, so its callers may pad. The best of several settings is kept."""
-    server = Server(home)
-    settings = {f"{count}x{CORES // count}": (count, CORES // count) for count in {1, CORES}}
-    for name, (instances, threads) in settings.items():
-        (server.models / name / "1").mkdir(parents=True)
-        (server.models / name / "1" / "model.onnx").symlink_to(MINILM)
-        (server.models / name / "config.pbtxt").write_text(
-            f'backend: "onnxruntime" max_batch_size: {MAX_BATCH} dynamic_batching {{}} '
-            f"instance_group {{ count: {instances} kind: KIND_CPU }} "
-            f'parameters {{ key: "intra_op_thread_count" value {{ string_value: "{threads}" }} }}'
-        )
-    flags = [f"--model-repository={server.models}", "--grpc-address=127.0.0.1", f"--grpc-port={server.port}"]
-    server.start([os.environ["TRITONSERVER"], *flags, "--allow-http=false", "--allow-metrics=false"], {})
-    stack.enter_context(closing(server))
+    server = stack.enter_context(closing(Triton(home)))
     channel = await stack.enter_async_context(grpc.aio.insecure_channel(server.address))
-    choices = {
-        f"Triton, instances x threads {name}, callers pad to a multiple of {multiple}": over_grpc(
-            channel, name, texts, multiple
-        )
-        for name, multiple in itertools.product(settings, (1, 16, 32))
-    }
+    choices = {}
+    for instances in {1, CORES}:
+        model = stack.enter_context(server.serve(MINILM, CORES // instances, instances, MAX_BATCH))
+        for multiple in (1, 16, 32):
+            padding = f"callers pad to a multiple of {multiple}" if multiple > 1 else "no padding"
+            choices[f"Triton, {instances} x {CORES // instances} threads, {padding}"] = over_grpc(
+                channel, model, texts, multiple
+            )
     rates = {name: (await contender(0.5)).per_second for name, contender in choices.items()}
     best = max(rates, key=rates.__getitem__)
     return {best: choices[best]}
@@ -153,7 +143,7 @@ async def texts(daemon: Daemon, shortest: int, longest: int, with_peers: bool) -
             model = await client.prepare(MINILM, **options)
             assert not model.warnings, model.warnings
             contenders[name] = in_tasks(callers(model.run, requests, CALLERS))
-        if with_peers and "TRITONSERVER" in os.environ:
+        if with_peers and Triton.PROGRAM:
             contenders |= await best_triton(stack, daemon.home / "triton", requests)
         return await race(f"MiniLM, {shortest} to {longest} tokens, {CALLERS} callers", contenders, 1.0)
 
@@ -178,7 +168,14 @@ async def voices(daemon: Daemon) -> Rows:
     everyone = streams()
     contenders = {BASELINE: in_threads([callers(step, everyone[core::CORES], 1)[0] for core in range(CORES)])}
     async with AsyncClient(daemon.target) as client:
-        for name, options in {"nnservice, unbatched": {}, "nnservice": {"max_batch": STREAMS}}.items():
+        rows = STREAMS // CORES
+        batch = chunk(0) | {"input": chunk(0)["input"].repeat(rows, 0), "state": silence.repeat(rows, 1)}
+        choices = {
+            "nnservice, unbatched": {},
+            "nnservice": {"max_batch": STREAMS},
+            "nnservice, engine=auto": {"max_batch": STREAMS, "engine": "auto", "samples": batch},
+        }
+        for name, options in choices.items():
             model = await client.prepare(VAD, **options)
             assert not model.warnings, model.warnings
             contenders[name] = in_tasks([lambda m=model, inputs=inputs: send(m, inputs) for inputs in streams()])
@@ -210,7 +207,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("works", nargs="*", choices=[[], *works], help="by default, all")
     chosen = parser.parse_args().works or works
-    if "short" in chosen and "TRITONSERVER" not in os.environ:
+    if "short" in chosen and not Triton.PROGRAM:
         print("Triton is not compared: set TRITONSERVER.\n")
     with tempfile.TemporaryDirectory(prefix="nn-") as folder, closing(Daemon(Path(folder))) as daemon:
         for name in chosen:

@@ -3,6 +3,7 @@
 A unit is one row, or one row of length 1 where lengths are padded.
 """
 
+import bisect
 import math
 from collections import deque
 
@@ -16,7 +17,8 @@ _REMEMBERED = 5  # times for each size. The least counts, since a busy machine o
 _UNTRIED = 0.85  # a size far from those measured is assumed to beat the best by this much, so that it is tried
 _AGING = 0.9998  # for each time that a size could have run instead, so that an unlucky measurement is repeated
 _OLDEST = 20_000  # such times, after which a measurement loses no more weight
-_REFRESH = 16  # runs
+_STALE = 100  # such times, after which a size has probably run because of its age
+_REFRESH = 32  # runs
 _BRIEF = 200_000  # ns
 _LATENCY = 1.015 ** (_SIZES / _STEPS)  # a batch twice as large must gain this much to be worth the longer wait
 
@@ -28,14 +30,15 @@ class Costs:
         self._runs = self._spent = 0
         self._per_unit = np.full(len(_SIZES), math.inf)
         self._scores = 2.0 ** (-_SIZES / _STEPS / 2)  # until the first measurement, larger is better
+        self._ranking: list[int] = _SIZES[::-1].tolist()  # the sizes, best score first
         self.brief_work = 0.0
         """The most work that is not worth a second core."""
 
     def record(self, work: int, elapsed: int) -> None:
-        size = round(math.log2(work) * _STEPS)
+        size = _size(work)
         times = self._times.setdefault(size, deque(maxlen=_REMEMBERED))
         times.append(max(1, elapsed) / work)
-        is_news = len(times) < _REMEMBERED or self._spent - self._last_run[size] > _REFRESH * elapsed
+        is_news = len(times) < _REMEMBERED or self._spent - self._last_run[size] > _STALE * elapsed
         self._runs += 1
         self._spent = self._last_run[size] = self._spent + elapsed
         if is_news or self._runs % _REFRESH == 0:
@@ -45,6 +48,16 @@ class Costs:
         """The time for a unit in batches of these sizes, adjusted to favour small ones and those due for a trial."""
         scores: Array = self._scores[np.rint(np.log2(work) * _STEPS).astype(np.intp)]
         return scores
+
+    def cheapest(self, rows: list[int], size: int) -> int:
+        """Which of these rising numbers of rows, each of that size, scores best. Of equals, the last."""
+        low, high = _size(rows[0] * size), _size(rows[-1] * size)
+        for best in self._ranking:
+            if low <= best <= high:
+                index = bisect.bisect(rows, 2 ** ((best + 0.5) / _STEPS) / size) - 1
+                if _size(rows[index] * size) == best:
+                    return index
+        return 0
 
     def most_within(self, nanoseconds: float) -> float:
         """The most work that is known to take no longer."""
@@ -61,3 +74,8 @@ class Costs:
         hoped = np.interp(_SIZES, sizes, least * _AGING ** np.minimum(ages, _OLDEST))
         hoped[np.abs(_SIZES[:, None] - sizes).min(1) >= _STEPS] = least.min() * _UNTRIED
         self._scores = hoped * _LATENCY
+        self._ranking = self._scores.argsort().tolist()
+
+
+def _size(work: int) -> int:
+    return round(math.log2(work) * _STEPS)

@@ -1,10 +1,11 @@
 """Which axis of each tensor is the batch, and how requests are joined and their results taken apart."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -34,13 +35,19 @@ class TensorLayout:
         return tuple([rows if role == ROWS else slice(None if role == OTHER else lengths[role]) for role in self.roles])
 
 
-class Extents(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Extents:
     """The size of one request, as far as batching is concerned."""
 
     rows: int
     lengths: tuple[int, ...]
-    others: Hashable
-    """The extents that must be equal for requests to be joined."""
+    others: tuple[int, ...] | None
+    """The extents that must be equal for requests to be joined. None if it must run alone."""
+
+    @property
+    def size(self) -> int:
+        """The work in each of its rows."""
+        return math.prod(self.lengths)
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,8 @@ class BatchLayout:
                 columns.append([result[tensor.window(rows, each.lengths)] for rows, each in pairs])
             elif tensor.axis is None:
                 columns.append([result] * len(slices))
+            elif tensor.axis == 0:
+                columns.append([result[rows] for rows in slices])
             else:
                 before = (slice(None),) * tensor.axis
                 columns.append([result[*before, rows] for rows in slices])
