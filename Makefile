@@ -53,7 +53,7 @@ test-image: .venv/dev
 soak: .venv/dev
 	$(BIN)/python -m tests.faults.soak
 	PREPARE_CYCLES=1000 $(BIN)/pytest -q -s tests/faults/test_faults.py -k cycles
-	$(BIN)/python -m benchmarks.contract
+	$(BIN)/python -m tests.faults.measure
 
 bench-setup: .venv/dev
 	$(BIN)/python -m benchmarks.setup

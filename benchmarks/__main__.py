@@ -5,9 +5,11 @@ import datetime
 import os
 import re
 import signal
+import subprocess
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,6 +18,17 @@ import psutil
 from benchmarks import interfaces, latency, load, report, resources, serving, workloads
 from benchmarks.contenders import Arena, cores
 from benchmarks.servers import Triton
+
+
+def program(name: str, summary: str) -> Callable[[Arena, report.Results], None]:
+    """The section for a benchmark that can also be run by itself, as `python -m benchmarks.NAME`."""
+
+    def section(arena: Arena, results: report.Results) -> None:
+        results.text = subprocess.check_output([sys.executable, "-m", f"benchmarks.{name}"], text=True).strip()
+
+    section.__name__, section.__doc__ = name, summary
+    return section
+
 
 SECTIONS = {
     section.__name__: section
@@ -31,6 +44,11 @@ SECTIONS = {
         interfaces.interfaces,
         load.crowd,
         load.neighbours,
+        program("batching", "Mixed lengths and voice streams, beside the engine in process and Triton's batcher."),
+        program("streams", "Models that keep state."),
+        program("ensembles", "Steps that run in the server."),
+        program("session", "Programs written for ONNX Runtime."),
+        program("ndk", "Programs written for Android's NNAPI."),
         resources.prepare,
         resources.fp16,
     )
@@ -94,7 +112,12 @@ def main() -> int:
                 traceback.print_exc()
                 failed.append(name)
                 continue
-            print(f"## {name} ({time.monotonic() - start:.0f} s)", report.table(results.rows), sep="\n\n", end="\n\n")
+            print(
+                f"## {name} ({time.monotonic() - start:.0f} s)",
+                results.text or report.table(results.rows),
+                sep="\n\n",
+                end="\n\n",
+            )
             print(report.table(results.targets), end="\n\n", flush=True)
             stored[name] = results
     if not args.no_write:

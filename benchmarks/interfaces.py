@@ -5,13 +5,14 @@ import functools
 import subprocess
 import sys
 
+import grpc
 import numpy as np
 
 from benchmarks import bare, timing, workloads
 from benchmarks.contenders import Arena, Field
 from benchmarks.report import Results, micro
 from nnservice import AsyncClient, Client
-from tests.nnhal.driver import Driver
+from nnservice.v1.foreign import Protocol
 
 TCP = "our client over TCP"
 STOCK, STOCK_SHARED = "`tritonclient`, inline", "`tritonclient`, shared memory"
@@ -34,11 +35,20 @@ def _asyncio(field: Field) -> dict[str, timing.Awaited]:
 def _nn_hal(field: Field) -> timing.Call:
     xml, inputs = field.arena.directory() / "model.xml", field.work.inputs
     bare.save_ir(field.work.path, [array.shape for array in inputs], xml)
-    driver = field.enter_context(Driver(field.arena.daemon.address))
-    model = driver.load(xml.read_bytes(), xml.with_suffix(".bin").read_bytes())
-    field.callback(model.release)
-    field.check(got.reshape(want.shape) for got, want in zip(model.run(*inputs), field.expected, strict=True))
-    call = functools.partial(model.run, *inputs)
+    pb, options = Protocol("nnhal"), [("grpc.max_receive_message_length", -1)]
+    channel = field.enter_context(grpc.insecure_channel(field.arena.daemon.address, options))
+    for method, path in (("sendXml", xml), ("sendBin", xml.with_suffix(".bin"))):
+        chunk = pb.RequestDataChunks(data=path.read_bytes()).SerializeToString()
+        channel.stream_unary(f"/objectDetection.Detection/{method}")(iter([chunk]))
+    channel.unary_unary("/objectDetection.Detection/loadModel")(b"")  # token 0
+    infer = channel.unary_unary("/objectDetection.Detection/getInferResult", None, pb.ReplyDataTensors.FromString)
+
+    def call() -> list[np.ndarray]:
+        (x,), request = inputs, pb.RequestDataTensors()
+        request.data_tensors.add(node_name="0", data=x.tobytes(), tensor_shape=x.shape, data_type="f32")
+        return [np.frombuffer(output.data, np.float32) for output in infer(request.SerializeToString()).data_tensors]
+
+    field.check(got.reshape(want.shape) for got, want in zip(call(), field.expected, strict=True))
     timing.sample(call, 0.2, 8)
     return call
 

@@ -28,6 +28,8 @@ class Results:
     machine: str = ""
     rows: list[dict[str, str]] = field(default_factory=list)
     targets: list[dict[str, str]] = field(default_factory=list)
+    text: str = ""
+    """Markdown, from a section that makes its own tables."""
     chart: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def target(self, work: str, figure: str, target: str, met: bool | None) -> None:
@@ -68,7 +70,7 @@ def fill(page: str, sections: dict[str, Results]) -> str:
     for name, results in sections.items():
         machines.setdefault(results.machine, []).append(name)
     targets = [target for results in sections.values() for target in results.targets]
-    blocks = {name: table(results.rows) for name, results in sections.items()}
+    blocks = {name: results.text or table(results.rows) for name, results in sections.items()}
     blocks["targets"] = table(targets)
     blocks["machine"] = "\n\n".join(
         machine if len(machines) == 1 else f"{', '.join(names)}: {machine}" for machine, names in machines.items()

@@ -1,5 +1,6 @@
 """Real daemons for tests, and ways to look at them from outside."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -32,6 +33,14 @@ def eventually(condition, seconds=20):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return result
+
+
+@contextlib.contextmanager
+def busy_processes(count):
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            stack.callback(stack.enter_context(subprocess.Popen(["timeout", "120", "sha1sum", "/dev/zero"])).terminate)
+        yield
 
 
 class Daemon:

@@ -1,6 +1,7 @@
 """Installed outside the checkout, it runs."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -37,3 +38,9 @@ def test_it_runs_from_a_wheel_and_from_a_git_url(tmp_path):
         printed = run(programs / "nnservice", "run", "add.onnx", "x=x.npy", "--json", cwd=tmp_path)
         assert json.loads(printed)["y"]["values"] == [2, 3]
         run(programs / "pip", "uninstall", "--quiet", "--yes", "nnservice")
+
+
+def test_tests_and_benchmarks_do_not_import_each_other():
+    for folder, other in (("tests", "benchmarks"), ("benchmarks", "tests")):
+        pattern = re.compile(rf"^\s*(from|import) {other}\b", re.MULTILINE)
+        assert [path for path in (ROOT / folder).rglob("*.py") if pattern.search(path.read_text())] == []

@@ -8,12 +8,11 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks.timing import neighbours
 from nnservice import errors
 from nnservice.channel import doorbell
 from nnservice.v1 import execution_pb2 as ex
 from tests import graphs
-from tests.daemons import eventually
+from tests.daemons import busy_processes, eventually
 from tests.graphs import f32
 from tests.wire import Side, at
 
@@ -73,7 +72,7 @@ def test_answers_that_change_are_not_mistaken_for_the_last(client):
 
 def test_answers_stay_right_beside_busy_processes_and_no_thread_stays_pinned(daemon, client):
     model, cores = client.prepare(graphs.add(33)), os.sched_getaffinity(0)
-    with model.bind([f32(0)]) as execution, neighbours(min(len(cores), 4)):
+    with model.bind([f32(0)]) as execution, busy_processes(min(len(cores), 4)):
         for value in range(5000):
             execution.inputs["x"][0] = value
             execution.run()

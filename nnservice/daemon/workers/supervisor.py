@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import sys
 from collections import Counter
 from time import monotonic
 
@@ -15,7 +16,7 @@ from nnservice.daemon.settings import Settings
 from nnservice.daemon.workers.forkserver import ForkServer
 from nnservice.daemon.workers.process import Identity, Listener, Worker
 from nnservice.errors import Unavailable
-from nnservice.memory.pool import create_ashmem
+from nnservice.memory.pool import Mapping, create_ashmem
 from nnservice.numerics.elements import Array
 
 log = logging.getLogger(__name__)
@@ -107,7 +108,7 @@ class Supervisor:
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as passed_on:
             stats_fd = create_ashmem(worker_stats.SIZE)
             passed_on.callback(os.close, stats_fd)
-            words = np.frombuffer(worker_stats.map_words(stats_fd), np.int64)
+            words = np.frombuffer(Mapping(stats_fd, worker_stats.SIZE, order=sys.byteorder).memory, np.int64)
             control, theirs = packets.pair()
             undo.enter_context(control)
             passed_on.enter_context(theirs)
@@ -120,6 +121,7 @@ class Supervisor:
     async def _attend(self, worker: Worker) -> None:
         await worker.hung_up
         death = worker.explain(await in_thread(self.forkserver.reap, worker.pid))
+        worker.words = worker.words.copy()  # which unmaps them now, whoever still refers to the worker
         self.deaths[death.cause] += 1
         if death.cause != "stop":
             log.warning("the worker of model %s (pid %d) %s", worker.model, worker.pid, death.reason)

@@ -1,4 +1,4 @@
-"""Measure what docs/limits.md promises about time: `python -m benchmarks.contract`."""
+"""Measure what docs/limits.md promises about time: `python -m tests.faults.measure`."""
 
 import subprocess
 import sys
@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import timing
 from nnservice import Client, errors
+from nnservice.cli.bench_measure import sample, sample_together
 from nnservice.model import Activation, Builder, Op
 from tests import graphs
 from tests.daemons import Daemon, eventually
@@ -26,7 +26,7 @@ def growth(daemon: Daemon, client: Client) -> None:
         graph, start = builder.build(x), time.perf_counter()
         with client.prepare(graph, threads=1) as model:
             prepared = time.perf_counter() - start
-            run = np.median(timing.sample(lambda: model.run([np.ones((1, 8), np.float32)]), 0.2))
+            run = np.median(sample(lambda: model.run([np.ones((1, 8), np.float32)]), 0.2))
             status = Path(f"/proc/{daemon.worker_of(model)}/status").read_text()
         peak = int(status.partition("VmHWM:")[2].split()[0]) / 1024
         print(f"{count:,} operations: prepare {prepared:.3f} s, run {run * 1e3:.2f} ms, worker's peak {peak:.0f} MiB")
@@ -59,7 +59,7 @@ def priority(client: Client) -> None:
     levels = ("high", "medium", "low")
     models = [client.prepare(graphs.count(k), priority=levels[k // 2], threads=1) for k in range(6)]
     calls = [model.bind([20_000, [0]]).run for model in models]
-    rates = timing.rates(calls, 4).reshape(3, 2).sum(axis=1)
+    rates = np.array([len(times) / sum(times) for times in sample_together(calls, 4)]).reshape(3, 2).sum(axis=1)
     print("shares of the work:", ", ".join(f"{a} {b:.0%}" for a, b in zip(levels, rates / rates.sum(), strict=True)))
 
 

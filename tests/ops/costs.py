@@ -1,4 +1,4 @@
-"""Time each family of NNAPI operations at a realistic size: `python -m benchmarks.operations [NAME ...]`.
+"""Time each family of NNAPI operations at a realistic size: `python -m tests.ops.costs [NAME ...]`.
 
 Each runs alone, in process, on one thread. Exits 1 if the lines of Python that one executes outnumber half of its
 elements, which is how a loop per element would show.
@@ -178,7 +178,7 @@ def python_lines(call: Callable[[], object]) -> int:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.operations", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.ops.costs", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="only operations whose names contain one of these")
     parser.add_argument("--engine", default="")
     args, loops = parser.parse_args(), False
