@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("models", type=Path, nargs="*", default=[TESTBEDS / "models/mlp.onnx"])
     parser.add_argument("--busy", type=int, nargs="*", default=[0, 1, 2], help="numbers of busy neighbours")
     parser.add_argument("--ways", nargs="*", default=["bind", "run"])
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=31)
     parser.add_argument("--same-client", action="store_true", help="call both daemons with the other's client")
     asked = parser.parse_args()
     print(
@@ -88,9 +88,10 @@ def main() -> None:
             for busy in asked.busy:
                 with neighbours(busy):
                     for way in asked.ways:
-                        turns = [other(way, 0.15, model) + this(way, 0.15, model) for _ in range(asked.rounds)]
+                        turns = [other(way, 0.04, model) + this(way, 0.04, model) for _ in range(asked.rounds)]
                         a, b, c, d = map(statistics.median, zip(*turns, strict=True))
-                        cells = f"{a:.1f}, {b:.1f} | {c:.1f}, {d:.1f} | {c / a:.2f}, {d / b:.2f}"
+                        ratios = (statistics.median(turn[i + 2] / turn[i] for turn in turns) for i in (0, 1))
+                        cells = f"{a:.1f}, {b:.1f} | {c:.1f}, {d:.1f} | " + "{:.2f}, {:.2f}".format(*ratios)
                         print(f"| {model.stem} | {way} | {busy} | {cells} |", flush=True)
 
 

@@ -116,10 +116,10 @@ class Poller:
 class Receiver(Poller):
     """For one blocking socket."""
 
-    def __init__(self, channel: socket.socket, polls: bool) -> None:
+    def __init__(self, channel: socket.socket, polls: bool, may_migrate: bool = False) -> None:
         poller = select.poll()
         poller.register(channel, select.POLLIN)
-        super().__init__(poller.poll, polls)
+        super().__init__(poller.poll, polls, may_migrate)
         self._recv = channel.recv
 
     def receive(self, polled: bool = False) -> bytes:

@@ -16,7 +16,9 @@ from nnservice.memory.sealed import close_files
 from nnservice.v1 import execution_pb2
 from nnservice.v1 import worker_pb2 as pb
 from nnservice.worker.batching import Verdict
-from nnservice.worker.channels import Channel, PipelinedChannel, SerialChannel
+from nnservice.worker.channels.base import Channel
+from nnservice.worker.channels.pipelined import PipelinedChannel
+from nnservice.worker.channels.serial import SerialChannel
 from nnservice.worker.loop import Loop
 from nnservice.worker.service import ModelService
 from nnservice.worker.threads import Level

@@ -18,6 +18,7 @@ from nnservice.v1 import execution_pb2, worker_pb2
 from nnservice.worker.job import Job
 
 _REPORTS_A_SECOND = 10
+_QUEUE_COUNTS, _ENGINE_COUNTS, _SIZE_COUNTS = QUEUE_TIME + 1, ENGINE_TIME + 1, BATCH_SIZE + 1
 
 
 def timing(job: Job, now: int) -> execution_pb2.Timing:
@@ -46,13 +47,12 @@ class Counters:
         block[LATENCY_SUM] += latency
         block[BUCKETS + latency.bit_length()] += 1
         block[QUEUE_TIME] += queued
-        block[QUEUE_TIME + 1 + queued.bit_length()] += 1
+        block[_QUEUE_COUNTS + queued.bit_length()] += 1
         block[ENGINE_TIME] += engine
-        block[ENGINE_TIME + 1 + engine.bit_length()] += 1
+        block[_ENGINE_COUNTS + engine.bit_length()] += 1
         if counts_run:
-            rows = job.batch_rows
-            block[BATCH_SIZE] += rows
-            block[BATCH_SIZE + 1 + rows.bit_length()] += 1
+            block[BATCH_SIZE] += job.batch_rows
+            block[_SIZE_COUNTS + job.batch_rows.bit_length()] += 1
         if latency > self._slow:
             self._note(job, now, None)
 

@@ -32,7 +32,7 @@ class Job:
     binding: Binding  # from the time that the request has been checked
     rank: int  # its place in the queue; lower runs first
 
-    def __init__(self, channel: Origin, id_: int, message: bytes, now: int) -> None:
+    def __init__(self, channel: Origin, id_: int, message: bytes, now: int, rung: bool = False) -> None:
         """`message` is a serialised Execution with no control but the loop timeout."""
         self.channel = channel
         self.id = id_
@@ -47,7 +47,7 @@ class Job:
         self.deadline = self.queue_ns = self.engine_ns = 0
         self.batch_rows = 1
         self.alone = self.done = self.took_every_core = False
-        self.rung = False  # asked for by the doorbell
+        self.rung = rung  # asked for by the doorbell
         self.parked = False  # it waits for a pool or a fence
         self.unbatched = False  # its batch failed, so it runs by itself
 

@@ -101,22 +101,22 @@ class Scheduler:
                 self._most_urgent().wake()
             return jobs
 
-    def acquire(self) -> bool:
-        """Take a slot for jobs that need not queue, since none is waiting."""
-        with self.lock:
-            if self.queued or not self.free:
-                return False
-            self.free -= 1
-            self._words[RUNNING] = self.slots - self.free
-            return True
+    def acquire(self, jobs: int) -> int:
+        """Take a slot for new jobs, unless they must queue. Returns how many slots are then in use, or 0.
+
+        It needs no lock: `take` acts only while jobs are queued, and CPython switches threads only at calls and loops.
+        """
+        if self.queued or not self.free or (self._batcher and (jobs > 1 or self._batcher.waits)):
+            return 0
+        self.free -= 1
+        self._words[RUNNING] = used = self.slots - self.free
+        return used
 
     def release(self, alone: bool) -> None:
-        with self.lock:
-            if alone:
-                self.free, self._words[worker_stats.ALONE] = self.slots, 0
-            else:
-                self.free += 1
-            self._words[RUNNING] = self.slots - self.free
+        if alone:
+            self._words[worker_stats.ALONE] = 0
+        self.free += self.slots if alone else 1
+        self._words[RUNNING] = self.slots - self.free
 
     def stopped(self, job: Job) -> None:
         """Its thread has done with the job."""

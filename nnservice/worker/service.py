@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import select
-from collections import deque
 from collections.abc import Callable, Sequence
 from time import monotonic_ns
 
@@ -61,44 +60,33 @@ class ModelService:
         self._next_deadline, self._alarm = _NEVER, Timer()
         loop.watch(self._alarm.fd, EDGE, self._enforce_deadlines)
 
-    def run_directly(self, inbox: deque[Job], thread: int, most: int, until: int) -> int:
-        """Run new jobs without queueing them, for as long as they are known, plain and take under `most` ns.
+    def run_directly(self, job: Job, thread: int, most: int, cores_free: bool) -> int:
+        """Run a known, plain job in a slot that the caller holds, if it should take under `most` ns.
 
-        Returns the time when the last ended, which is past `until` if it stopped for lack of time.
+        Returns the time when it was answered, or 0 if it must be submitted instead.
         """
-        scheduler, find, now = self.scheduler, self.bindings.get, 0
-        if (self._batcher and (len(inbox) > 1 or self._batcher.waits)) or not scheduler.acquire():
+        if job.control or not (binding := self.bindings.get(job.key)):
             return 0
-        while inbox and now <= until and not scheduler.queued:
+        if binding.cost >= most:
+            if not binding.shareable:
+                self.bindings.put(job.key, binding)
+            return 0
+        job.binding, job.thread = binding, thread
+        if self.kept.entries:
+            self.kept.take(job.channel.id, job.id)
+        try:
             try:
-                job = inbox.popleft()
-            except IndexError:  # another thread took it
-                break
-            binding = None if job.control else find(job.key)
-            if binding is None or binding.cost >= most:
-                if binding and not binding.shareable:
-                    self.bindings.put(job.key, binding)
-                inbox.appendleft(job)
-                break
-            job.binding, job.thread = binding, thread
-            if self.kept.entries:
-                self.kept.take(job.channel.id, job.id)
-            try:
-                try:
-                    if job.deadline:
-                        self._watch_deadline(job)
-                        scheduler.set_due(job, thread, job.deadline)
-                        _check_start(job)
-                    outcome = self._executor.run(job, not inbox and scheduler.free + 1 == scheduler.slots)
-                finally:
-                    scheduler.stopped(job)
-            except Exception as error:
-                self.fail(job, error)
-                now = monotonic_ns()
-            else:
-                now = self._succeed(job, outcome, True)
-        scheduler.release(False)
-        return now
+                if job.deadline:
+                    self._watch_deadline(job)
+                    self.scheduler.set_due(job, thread, job.deadline)
+                    _check_start(job)
+                outcome = self._executor.run(job, cores_free)
+            finally:
+                self.scheduler.stopped(job)
+        except Exception as error:
+            self.fail(job, error)
+            return monotonic_ns()
+        return self._succeed(job, outcome, True)
 
     def submit(self, job: Job) -> None:
         """Take a job as far as the queue. The caller goes on to `Scheduler.take` or `wake`."""
@@ -141,9 +129,12 @@ class ModelService:
         return self._succeed(job, outcome, True)
 
     def flush(self) -> None:
-        with contextlib.suppress(KeyError):  # another thread may take the last
-            while self.unsent:
-                self.unsent.pop()()
+        while self.unsent:
+            try:
+                send = self.unsent.pop()
+            except KeyError:  # another thread took it
+                return
+            send()
 
     def interrupt(self, job: Job, reason: Error) -> None:
         if self.scheduler.interrupt(job, reason):

@@ -3,6 +3,8 @@
 One thread of a level is its reader. It waits for all the level's channels, queues what comes, and runs it itself.
 Before a long run it gives up that role, and the next packet, if one comes, wakes a spare thread to take it. Short runs
 keep the role, which costs no system call; should one prove long, a timer wakes the spare instead.
+
+A channel that keeps calling alone gets one thread's whole attention, which is the fastest way to wait for it.
 """
 
 import contextlib
@@ -14,7 +16,6 @@ from collections import deque
 from time import monotonic_ns
 from typing import TYPE_CHECKING
 
-from nnservice.channel.doorbell import RING
 from nnservice.channel.receiver import Poller
 from nnservice.channel.worker_stats import MAX_THREADS
 from nnservice.worker.job import Job
@@ -22,12 +23,12 @@ from nnservice.worker.loop import EDGE, Mailbox, Timer
 from nnservice.worker.scheduler import SHORT_RUN
 
 if TYPE_CHECKING:
-    from nnservice.worker.channels import Channel
+    from nnservice.worker.channels.base import Channel
     from nnservice.worker.service import ModelService
 
 _TURN = 1_000_000  # ns of short runs, after which their answers are sent and the channels are read again
 _STALL = 2_000_000  # ns for which the reader may be away, at least; at most a turn more
-_RINGING = 100_000  # ns for which a doorbell may keep the reader from looking at other channels
+_STREAK = 4  # requests in a row, after which their channel gets a thread to itself
 _MAX_EVENTS = 64
 _MAX_INBOX = 256  # jobs that have been read and not yet looked at
 _ONCE = select.EPOLLIN | select.EPOLLONESHOT
@@ -47,9 +48,8 @@ class Level:
         self.queue: list[Job] = []
         self.channels: dict[int, Channel] = {}  # by descriptor
         self.epoll = select.epoll()
-        self.hot: Channel | None = None
-        """The channel that sent the last two requests. Only its doorbell is watched."""
-        self.poller = Poller(self.epoll.poll, service.polls, may_migrate=True)
+        self.last_caller: Channel | None = None
+        self._poller = Poller(self.epoll.poll, service.polls, may_migrate=True)
         self._service, self._nice = service, nice
         self._inbox = deque[Job]()
         self._mailbox, self._alarm, self._watchdog = Mailbox(), Timer(), Timer()
@@ -61,8 +61,8 @@ class Level:
         self._standby.register(self._watchdog.fd, EDGE)
         self._lock = threading.Lock()
         self._reader = _NOBODY
-        self._threads = self._spares = self._watchdog_due = self._next_look = self._last_fd = 0
-        self._listening = self._retired = False
+        self._threads = self._spares = self._watchdog_due = self._streak = 0
+        self._listening = self._attending = self._retired = False
         self._used = True
         self._start_thread()
 
@@ -77,7 +77,7 @@ class Level:
         used, self._used = self._used, False
         if used or self.channels or self.queue or self._mailbox.calls:
             return False
-        self._retired, self.hot = True, None
+        self._retired = True
         self._standby.register(self._mailbox.fd, select.EPOLLIN)
         self._mailbox.wake()
         return True
@@ -117,7 +117,7 @@ class Level:
                 return
             self._become_reader(me)
             self._spares -= 1
-            if not self._spares and self._threads <= self._service.scheduler.slots:
+            if not self._spares and self._threads <= self._service.scheduler.slots + 1:
                 self._start_thread()
         self._work(me)
         with self._lock:
@@ -133,36 +133,56 @@ class Level:
         scheduler = service.scheduler
         turn_ends = self._set_watchdog(monotonic_ns()) + _TURN
         while not self._retired:
-            now, reading = 0, self._reader == me
-            if inbox and not reading:
-                self._queue_inbox()
-            elif inbox:
-                # While the only caller waits for each answer, a longer run keeps nobody else waiting.
-                most = _TURN if self.hot and self.hot.serial else SHORT_RUN
-                if (now := service.run_directly(inbox, me, most, turn_ends)) <= turn_ends:
+            reading, turn_over = self._reader == me, False
+            if inbox:
+                if not (turn_over := reading and self._run_inbox(me, turn_ends)):
                     self._queue_inbox()
             elif scheduler.queued and (jobs := scheduler.take(self, me, reading)):
-                if jobs[0].binding.cost < SHORT_RUN:
-                    now = service.run(jobs)
-                else:
-                    self._step_aside(me, jobs[0].binding.cost)
-                    service.run(jobs)
-                    now = turn_ends + 1
+                if (cost := jobs[0].binding.cost) >= SHORT_RUN:
+                    self._step_aside(me, cost)
+                turn_over = service.run(jobs) > turn_ends or cost >= SHORT_RUN
             else:
-                if service.unsent:
-                    service.flush()
-                if not reading:
-                    return
-                turn_ends = self._listen(True) + _TURN
-            if now > turn_ends:
                 service.flush()
-                self._reclaim(me)
-                if self._reader == me and (inbox or scheduler.queued):  # what has come since may be more urgent
+                if not reading and not self._reclaim(me):
+                    return
+                if self._streak < _STREAK or not self._attend(me):
+                    turn_ends = self._listen(True) + _TURN
+            if turn_over:
+                service.flush()
+                if self._reclaim(me) and (inbox or scheduler.queued):  # what has come since may be more urgent
                     full = len(inbox) >= _MAX_INBOX
                     turn_ends = (self._set_watchdog(monotonic_ns()) if full else self._listen(False)) + _TURN
-                elif self._reader == me:
-                    turn_ends = self._listen(True) + _TURN
         scheduler.wake()
+
+    def _run_inbox(self, me: int, until: int) -> bool:
+        """Run new jobs without queueing them, for as long as they are short. True if it stopped for lack of time."""
+        inbox, scheduler, run = self._inbox, self._service.scheduler, self._service.run_directly
+        if not (used := scheduler.acquire(len(inbox))):
+            return False
+        now = 0
+        while inbox and now <= until and not scheduler.queued:
+            try:
+                job = inbox.popleft()
+            except IndexError:  # another thread took it
+                break
+            if not (now := run(job, me, SHORT_RUN, used == 1 and not inbox)):
+                inbox.appendleft(job)
+                break
+        scheduler.release(False)
+        return now > until
+
+    def _attend(self, me: int) -> bool:
+        """Serve only the channel that has been calling alone, and leave the others to a spare thread."""
+        channel, self._streak = self.last_caller, 0
+        if not channel or not channel.serial or self._attending or self._service.scheduler.queued:
+            return False
+        self._attending = True
+        self._step_aside(me, _STALL)
+        self._inbox.extend(channel.attend(me))
+        self._attending = False
+        if self._reclaim(me):
+            self._set_watchdog(monotonic_ns())
+        return True
 
     def _queue_inbox(self) -> None:
         while self._inbox:
@@ -183,10 +203,12 @@ class Level:
                     self._watchdog_due = 0
                     self._watchdog.set(0)
 
-    def _reclaim(self, me: int) -> None:
+    def _reclaim(self, me: int) -> bool:
+        """Whether this thread is now the reader."""
         with self._lock:
             if self._reader == _NOBODY:
                 self._become_reader(me)
+            return self._reader == me
 
     def _set_watchdog(self, now: int) -> int:
         if now + _STALL > self._watchdog_due:
@@ -196,35 +218,23 @@ class Level:
 
     def _listen(self, wait: bool) -> int:
         """Take in what has come, and return the time. With `wait`, poll or sleep until something has."""
-        poller, hot, scheduler = self.poller, self.hot, self._service.scheduler
-        bell = hot.bell if hot else None
-        events: list[tuple[int, int]] = []
-        rung = False
+        service, poller = self._service, self._poller
         if wait:
-            self._listening, poller.events = True, events
-            if self._service.took_every_core:
-                self._service.took_every_core = False
-            elif scheduler.free == scheduler.slots:  # or we would hold a core that a run can use
-                found = poller.poll(False, bell, RING, hot.rings) if hot and bell else poller.poll()
-                rung, events = found and not poller.events, poller.events
-            if not rung and not events:
-                if hot and bell:
-                    hot.stop_watching()
+            self._listening = True
+            idle = not service.took_every_core and service.scheduler.free == service.scheduler.slots
+            if idle and poller.poll():  # otherwise polling would hold a core that a run or its caller can use
+                events = poller.events
+            else:
                 events = self.epoll.poll(None, _MAX_EVENTS)
                 poller.woke()
-            self._listening = False
-        now = monotonic_ns()
-        if now + _STALL > self._watchdog_due:
-            self._set_watchdog(now)
-        if not wait or (rung and now > self._next_look):
-            events, self._next_look = self.epoll.poll(0, _MAX_EVENTS), now + _RINGING
-        if rung and hot:
-            self._inbox.extend(hot.take_ring(now))
+            self._listening = service.took_every_core = False
+        else:
+            events = self.epoll.poll(0, _MAX_EVENTS)
+        now = self._set_watchdog(monotonic_ns())
         for fd, _ in events:
             if channel := self.channels.get(fd):
-                if hot and hot is not channel:
-                    hot.stop_watching()
-                self.hot, self._last_fd = channel if fd == self._last_fd else None, fd
+                self._streak = self._streak + 1 if channel is self.last_caller else 0
+                self.last_caller = channel
                 self._inbox.extend(channel.read(now))
             else:
                 self._mailbox.deliver()
