@@ -98,6 +98,7 @@ def server_context(chain: File | None, key: File | None, authorities: File | Non
             context.load_cert_chain(chain_path, key_path, password=lambda: b"")
     if authorities:
         context.verify_mode = ssl.CERT_REQUIRED
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # an intermediate authority needs no root beside it
     return context
 
 

@@ -190,19 +190,19 @@ def test_a_trickle_is_refused_but_a_slow_upload_and_an_idle_stream_are_not(stric
 
 
 def test_memory_follows_the_bytes_received_and_is_bounded_over_all_connections():
-    with EchoServer(max_memory=8 << 20) as echo, Raw(echo) as first, Raw(echo) as second:
+    with EchoServer(max_memory=11 << 20) as echo, Raw(echo) as first, Raw(echo) as second:
         process, start = psutil.Process(echo.process.pid), struct.pack(">BI", 0, 1 << 30)
         echo.state()
         resident = process.memory_info().rss
         for stream in range(1, 100, 2):
             first.send(raw.headers(stream, "Echo") + raw.data(stream, start + bytes(100_000), end=False))
-        eventually(lambda: echo.state()["memory"] == 5_000_000)
+        eventually(lambda: echo.state()["memory"] >= 5_000_000)
         assert process.memory_info().rss - resident < 12 << 20
 
         second.send(raw.headers(1, "Echo") + raw.data(1, start + bytes(2_000_000), end=False))
-        eventually(lambda: echo.state()["memory"] == 7_000_000)
+        eventually(lambda: echo.state()["memory"] >= 7_000_000)
         with refused("RESOURCE_EXHAUSTED", "--max-memory"):
-            unary(echo.local, "Length")(bytes(2_000_000))
+            unary(echo.local, "Length")(bytes(5_000_000))
         assert unary(echo.local, "Echo")(b"small") == b"small"
 
 

@@ -23,6 +23,7 @@ _MAX_MAPPED = 8192
 _MAX_SPARE = 256 << 20
 _SPARE_SECONDS = 2.0
 _HUGE_PAGE = 2 << 20
+_CHARGE_STEP = 256 << 10
 _INFLATE_STEP = 128 << 10
 _MAP_NORESERVE = 0x4000
 
@@ -44,16 +45,20 @@ class Bodies:
         if length > self.limit:
             raise TooLarge(f"a request of {length} bytes is over the limit of {self.limit} (--max-inline-size)")
 
-    def allocate(self, capacity: int) -> "Body":
+    def allocate(self, capacity: int, user: str) -> "Body":
         if self._lent >= _MAX_MAPPED:
             raise ResourceExhausted(f"{_MAX_MAPPED} large requests are in progress already")
-        body = Body(self, self._mapping(1 << (max(capacity, mmap.PAGESIZE) - 1).bit_length()), capacity)
+        body = Body(self, self._mapping(1 << (max(capacity, mmap.PAGESIZE) - 1).bit_length()), capacity, user)
         self._lent += 1
         return body
 
-    async def inflate(self, data: Bytes, encoding: bytes) -> memoryview:
+    async def inflate(self, data: Bytes, encoding: bytes, user: str) -> memoryview:
         """In steps, between which the loop serves others."""
-        body, inflater, rest = self.allocate(self.limit), zlib.decompressobj(ENCODINGS[encoding]), memoryview(data)
+        body, inflater, rest = (
+            self.allocate(self.limit, user),
+            zlib.decompressobj(ENCODINGS[encoding]),
+            memoryview(data),
+        )
         try:
             while rest or not inflater.eof:
                 if inflater.eof:  # gzip files may be concatenated
@@ -74,10 +79,10 @@ class Bodies:
         finally:
             del body  # a traceback would keep its memory
 
-    def release(self, mapping: mmap.mmap, charged: list[int]) -> None:
+    def release(self, mapping: mmap.mmap, charged: list[int], user: str) -> None:
         """Called on whichever thread dropped the last view of a body."""
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._keep, mapping, charged[0])
+            self._loop.call_soon_threadsafe(self._keep, mapping, charged[0], user)
 
     def _mapping(self, size: int) -> mmap.mmap:
         for index in reversed(range(len(self._spare))):
@@ -92,9 +97,9 @@ class Bodies:
                 mapping.madvise(mmap.MADV_HUGEPAGE, _HUGE_PAGE)
         return mapping
 
-    def _keep(self, mapping: mmap.mmap, charged: int) -> None:
+    def _keep(self, mapping: mmap.mmap, charged: int, user: str) -> None:
         self._lent -= 1
-        self.quota.give_back(charged)
+        self.quota.give_back(charged, user)
         if len(mapping) + sum(map(len, self._spare)) <= min(_MAX_SPARE, self.quota.limit // 4):
             self._spare.append(mapping)
             self._sweep = self._sweep or self._loop.call_later(_SPARE_SECONDS, self._drop_spare)
@@ -107,21 +112,25 @@ class Bodies:
 
 
 class Body:
-    """Charged to the quota byte by byte as it arrives, until the last view of it is dropped."""
+    """Charged to its user as it arrives, until the last view of it is dropped."""
 
-    def __init__(self, bodies: Bodies, mapping: mmap.mmap, capacity: int) -> None:
+    def __init__(self, bodies: Bodies, mapping: mmap.mmap, capacity: int, user: str) -> None:
         self.size, self.missing = 0, capacity
-        self._quota, self._charged = bodies.quota, [0]
+        self._quota, self._charged, self._user = bodies.quota, [0], user
         owner = np.frombuffer(mapping, np.uint8)  # every view keeps this alive
         self._view = owner.data
-        weakref.finalize(owner, bodies.release, mapping, self._charged).atexit = False
+        weakref.finalize(owner, bodies.release, mapping, self._charged, user).atexit = False
 
     def append(self, data: Bytes) -> None:
-        start, count = self.size, len(data)
-        self._quota.take(count)
-        self._charged[0] = self.size = start + count
-        self.missing -= count
-        self._view[start : start + count] = data
+        start = self.size
+        end = start + len(data)
+        if end > self._charged[0]:  # a little ahead, since charging for each frame would cost as much as copying it
+            due = min(end + min(start, _CHARGE_STEP), start + self.missing) - self._charged[0]
+            self._quota.take(due, self._user)
+            self._charged[0] += due
+        self._view[start:end] = data
+        self.size = end
+        self.missing -= end - start
 
     def room(self) -> memoryview:
         """Bytes that are read straight into this are in place when they are appended, and are not copied."""

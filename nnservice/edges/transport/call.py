@@ -250,7 +250,7 @@ class Call(Exchange):
         if encoding not in ENCODINGS:
             self.trailers.append(_ACCEPTED)
             raise errors.Unsupported(f"{encoding.decode('latin-1')!r} is not an encoding that this daemon reads")
-        return await self.connection.front.bodies.inflate(message, encoding)
+        return await self.connection.front.bodies.inflate(message, encoding, self.caller.user)
 
     async def _run(self) -> None:
         reply = await self._method.serve(self)
@@ -263,7 +263,7 @@ class Call(Exchange):
         if self.done:
             raise errors.Cancelled("the call has ended")
         if self._reader is None:
-            self._reader = MessageReader(self.connection.front.bodies)
+            self._reader = MessageReader(self.connection.front.bodies, self.caller.user)
         return self._reader
 
     def _check_end(self, reader: MessageReader, no_message: bool) -> None:

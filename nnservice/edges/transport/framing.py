@@ -26,11 +26,11 @@ def parse_timeout(text: bytes) -> float | None:
 class MessageReader:
     """Cuts a stream's bytes into messages, as they are asked for. What it holds is charged to the quota."""
 
-    def __init__(self, bodies: Bodies) -> None:
+    def __init__(self, bodies: Bodies, user: str) -> None:
         self.compressed = False
         """Of the latest message."""
         self.unread = bytearray()
-        self._bodies = bodies
+        self._bodies, self._user = bodies, user
         self._charged = 0
         self.body: Body | None = None
         """The large message that is arriving."""
@@ -41,7 +41,7 @@ class MessageReader:
 
     def charge(self, size: int) -> None:
         """Until `close`."""
-        self._bodies.quota.take(size)
+        self._bodies.quota.take(size, self._user)
         self._charged += size
 
     def keep(self, data: Bytes) -> None:
@@ -59,12 +59,12 @@ class MessageReader:
         with memoryview(self.unread) as view:
             message, used = self._parse(view)
         del self.unread[:used]
-        self._bodies.quota.give_back(used)
+        self._bodies.quota.give_back(used, self._user)
         self._charged -= used
         return message
 
     def close(self) -> None:
-        self._bodies.quota.give_back(self._charged)
+        self._bodies.quota.give_back(self._charged, self._user)
         self.unread, self.body, self._charged = bytearray(), None, 0
 
     def _parse(self, data: memoryview) -> tuple[Bytes | None, int]:
@@ -82,7 +82,7 @@ class MessageReader:
                 return (bytes(data[start:end]), end) if end <= len(data) else (None, 0)
             if len(data) < MIN_MAPPED:
                 return None, 0
-            self.body = self._bodies.allocate(length)
+            self.body = self._bodies.allocate(length, self._user)
         end = min(len(data), start + self.body.missing)
         self.body.append(data[start:end])
         if self.body.missing:

@@ -129,6 +129,7 @@ class Link:
         self.backlog, self.destination = bytearray(), None
         self.peer.close()
         self.receiver.connection_lost()
+        del self.receiver  # which refers back to us, and should free its buffers now
 
     def _received(self, data: memoryview) -> None:
         self.receiver.data_received(data)

@@ -100,6 +100,10 @@ class HttpRequest(Exchange):
         except Exception as error:
             self.fail(error)
 
+    def allocate(self, capacity: int) -> Body:
+        """Memory that is charged to this request's user as it is filled."""
+        return self.connection.front.bodies.allocate(capacity, self.caller.user)
+
     def incomplete_bytes(self) -> int | None:
         return None if self.request_ended else self.parts.size if self.parts else len(self._start)
 
@@ -108,10 +112,10 @@ class HttpRequest(Exchange):
         self.connection.body_bytes += len(data)
         if self.parts is None:
             if len(self._start) + len(data) < MIN_MAPPED:
-                bodies.quota.take(len(data))
+                bodies.quota.take(len(data), self.caller.user)
                 self._start += data
                 return
-            self.parts = bodies.allocate(declared_length(self.headers) or bodies.limit)
+            self.parts = self.allocate(declared_length(self.headers) or bodies.limit)
             self.parts.append(self._take_start())
         if len(data) > self.parts.missing:
             bodies.check(self.parts.size + len(data))
@@ -119,13 +123,13 @@ class HttpRequest(Exchange):
 
     def _take_start(self) -> bytes:
         start, self._start = self._start, b""
-        self.connection.front.bodies.quota.give_back(len(start))
+        self.connection.front.bodies.quota.give_back(len(start), self.caller.user)
         return start
 
     async def _serve_inflated(self) -> None:
         front = self.connection.front
         if (encoding := self.headers[b"content-encoding"].lower()) in ENCODINGS:
-            self.body = await front.bodies.inflate(self.body, encoding)
+            self.body = await front.bodies.inflate(self.body, encoding, self.caller.user)
         front.http_handler(self)
 
     def _send(self, status: int, headers: Headers, pieces: Sequence[Bytes], sent: Callback | None) -> None:

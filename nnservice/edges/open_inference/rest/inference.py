@@ -74,12 +74,12 @@ class RestRequest(InferenceRequest):
     async def _start_large(self, text: memoryview, binary: Bytes) -> None:
         document, texts = await values.parse_outline(text)
         outline, arrays = self._take_varying(document)
-        data, bodies = self._read(outline, binary, arrays), self._http.connection.front.bodies
+        data = self._read(outline, binary, arrays)
         for each in self._outline.in_json:
             array = arrays[each.position]
             try:
                 if type(array) is str and array in texts:
-                    packed = await values.pack_text(texts.pop(array), each.element, each.values, bodies)
+                    packed = await values.pack_text(texts.pop(array), each.element, each.values, self._http.allocate)
                 else:
                     packed = values.pack(array, each.element)
                 data[each.slot] = _counted(each, *packed)
@@ -132,7 +132,7 @@ class RestRequest(InferenceRequest):
     async def _respond_large(self, template: Template) -> None:
         most = sum(len(before) for before, _, _ in template.in_json) + template.json_bytes * _MAX_TEXT_PER_BYTE
         try:
-            text = self._http.connection.front.bodies.allocate(len(self._opening) + most + len(template.end))
+            text = self._http.allocate(len(self._opening) + most + len(template.end))
             text.append(self._opening)
             for before, data, element in template.in_json:
                 text.append(before)

@@ -8,13 +8,13 @@ import asyncio
 import json
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import orjson
 
-from nnservice.edges.transport.bodies import Bodies
+from nnservice.edges.transport.bodies import Body
 from nnservice.edges.transport.status import TooLarge
 from nnservice.errors import InvalidArgument
 from nnservice.numerics.elements import Bytes, ElementType, encode
@@ -112,10 +112,12 @@ async def parse_outline(text: memoryview) -> tuple[Any, dict[str, memoryview]]:
     return parse(outline), arrays
 
 
-async def pack_text(text: memoryview, element: ElementType, count: int, bodies: Bodies) -> tuple[Bytes, int]:
+async def pack_text(
+    text: memoryview, element: ElementType, count: int, allocate: Callable[[int], Body]
+) -> tuple[Bytes, int]:
     """As `pack`, from an array's text. It is cut at commas, and each slice is given the brackets that it lacks."""
     capacity = min(count, len(text)) * element.dtype.itemsize
-    body, depth, total, at = bodies.allocate(capacity), 0, 0, 0
+    body, depth, total, at = allocate(capacity), 0, 0, 0
     while at < len(text):
         piece = bytes(text[at : at + SLICE])
         if at + SLICE < len(text):
