@@ -16,7 +16,7 @@ class Invalid(Exception):
 
 
 def require(condition):
-    if not np.all(condition):
+    if not (condition.all() if isinstance(condition, np.ndarray) else condition):
         raise Invalid
 
 
@@ -85,7 +85,7 @@ def gemm(a, b, c=None, alpha=1, beta=1, transA=0, transB=0):
     return y if c is None else y + beta * np.broadcast_to(c, y.shape)
 
 
-def windows(x, fill, kernel_shape, strides=None, pads=None, dilations=None, auto_pad=None, ceil_mode=0, beyond=None):
+def windows(x, fill, kernel_shape, strides=None, pads=None, dilations=None, auto_pad=None, ceil_mode=0):
     """For each position in the kernel, the elements that it meets."""
     rank = x.ndim - 2
     require(len(kernel_shape) == rank)
@@ -103,7 +103,7 @@ def windows(x, fill, kernel_shape, strides=None, pads=None, dilations=None, auto
     if ceil_mode:  # one more window, which may reach beyond the padding
         extra = -(spans - 1) % strides
         require(spans + extra <= extents + before)
-        x = np.pad(x, [(0, 0), (0, 0), *((0, n) for n in extra)], constant_values=fill if beyond is None else beyond)
+        x = np.pad(x, [(0, 0), (0, 0), *((0, n) for n in extra)], constant_values=fill)
         spans += extra
     for at in itertools.product(*map(range, kernel_shape)):
         steps = zip(at, dilations, spans, strides, strict=True)
@@ -124,7 +124,8 @@ def max_pool(x, **window):
 
 
 def average_pool(x, count_include_pad=0, **window):
-    counts = sum(part for _, part in windows(np.ones_like(x), count_include_pad, **window, beyond=0))
+    require(not (count_include_pad and window.get("ceil_mode")))  # ONNX does not say whether the overhang is padding
+    counts = sum(part for _, part in windows(np.ones_like(x), count_include_pad, **window))
     return sum(part for _, part in windows(x, 0, **window)) / counts
 
 

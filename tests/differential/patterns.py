@@ -235,7 +235,7 @@ def layer_norm(g, x):
         centred = g.ordered("Sub", g.vary(x, x, g.tensor(x.shape)), g.op("ReduceMean", x, axes=axes))
     squares = g.vary(g.op("Pow", centred, g.scalar(x, 2, 4, 1, 3)), g.op("Mul", centred, centred))
     variance = g.op("ReduceMean", squares, axes=g.vary(axes, axes, [g.axis(x)]), keepdims=g.vary(1, 1, 0))
-    deviation = g.op("Sqrt", g.either("Add", variance, g.scalar(x, g.pick(1e-5, 0.5))))
+    deviation = g.op("Sqrt", g.either("Add", variance, g.scalar(x, g.pick(1e-5, 0.5), 0)))
     numerator = g.vary(centred, centred, x)
     if g.pick(True, True, True, False):
         y = g.ordered("Div", numerator, deviation)

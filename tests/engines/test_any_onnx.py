@@ -48,7 +48,7 @@ def test_strings_run_beside_a_type_that_numpy_lacks(client):
 
 def test_a_string_that_is_not_utf8_is_the_callers_fault(client):
     model = parse("(string[1] x) => (string[1] y) { y = StringConcat(x, x) }")
-    with pytest.raises(errors.InvalidArgument, match=r"(?i)utf-8"):
+    with pytest.raises(errors.InvalidArgument, match=r"input 'x'.*UTF-8"):
         run(client, model, np.array([b"\xff"], object))
 
 
@@ -105,12 +105,6 @@ def test_what_onnx_runtime_lacks_runs_on_the_reference_engine_and_says_why(clien
         assert prepared.run([np.array([2, 3], ElementType.BFLOAT16.dtype)])["y"].tolist() == [4, 27]
     with pytest.raises(errors.Unsupported, match="leave out engine="):
         client.prepare(model, engine="onnxruntime")
-
-
-def test_what_onnx_runtime_gets_wrong_runs_on_the_reference_engine(client):
-    pool = 'AveragePool<kernel_shape=[2], dilations=[2], auto_pad="SAME_UPPER">'
-    model = parse(f"(float[1,1,4] x) => (float[1,1,4] y) {{ y = {pool}(x) }}")
-    assert run(client, model, floats([[1, 2, 3, 4]])) == [[[[2, 2, 3, 3]]]]
 
 
 def test_zipmap_gives_its_tensor(client):

@@ -39,6 +39,8 @@ def open_onnx(model: OnnxModel, options: Options) -> Session:
             raise
         validate(model.proto)
         if options.engine:
+            if opset_of(model.proto) < _OLDEST_AS_IT_IS:
+                opsets.upgraded(model)  # if that was the obstacle, its refusal says more
             raise Unsupported(f"{refusal}; leave out engine= to let the reference engine try") from None
         try:
             session = reference.ReferenceSession(model)

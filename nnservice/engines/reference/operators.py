@@ -87,6 +87,17 @@ class _Pool(_Correction):
         return (np.where(self.original(nan.astype(np.float32), **given)[0] > 0, np.nan, y).astype(x.dtype), *others)
 
 
+class _Scatter(_Correction):
+    """The original takes Python's `max` and `min`, which keep whichever comes first."""
+
+    def _run(self, x: Array, indices: Array, updates: Array, **given: Any) -> tuple[Array, ...]:
+        (y,) = self.original(x, indices, updates, **given)
+        if given.get("reduction") in ("max", "min") and x.dtype.kind not in "iub":
+            (nan,) = self.original(x != x, indices, updates != updates, **given | {"reduction": "max"})
+            y = np.where(nan, np.nan, y).astype(x.dtype)
+        return (y,)
+
+
 class _PaddedMaxPool(op_max_pool.MaxPool):
     """The original is right only with explicit pads, and on the path that it takes for strides over 1."""
 
@@ -141,5 +152,6 @@ _CORRECTIONS: dict[str, type[_Correction]] = {
     "ReduceL2": _IntegerReduction,
     "ReduceMean": _IntegerReduction,
     "RoiAlign": _RoiAlign,
+    "ScatterElements": _Scatter,
     "Softmax": _Softmax,
 }

@@ -1,14 +1,13 @@
 """What ONNX Runtime gets wrong, and how each fault is avoided. docs/correctness.md lists them."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
-from nnservice.engines.limits import translate
 from nnservice.engines.onnx.editing import Replacement, restated
 from nnservice.engines.onnx.model import OnnxModel
-from nnservice.engines.onnx.scope import Scope
 from nnservice.engines.onnxruntime.workarounds import integers, kernels, nans, quantized, rewrites  # noqa: F401
 from nnservice.engines.onnxruntime.workarounds.table import WORKAROUNDS, Gap, Restatement, UnsoundRewrite
-from nnservice.errors import InvalidModel, Unsupported
+from nnservice.errors import Unsupported
 
 
 class Mended(NamedTuple):
@@ -19,23 +18,23 @@ class Mended(NamedTuple):
 def mended(model: OnnxModel) -> Mended:
     """Raises `Unsupported` for a model that no workaround makes right."""
     disabled, gaps = set[str](), []
-    try:
-        for node, scope in Scope.of(model).walk():
-            for entry in WORKAROUNDS.values():
-                if node.op_type not in entry.operators:
-                    continue
-                if isinstance(entry, Gap) and (gap := entry.applies(node, scope)):
-                    gaps.append(gap)
-                elif isinstance(entry, UnsoundRewrite) and entry.applies(node, scope):
-                    disabled.update(entry.optimizers)
-    except Exception as error:  # the model has not been checked yet, and an attribute or constant may be anything
-        raise translate(error, InvalidModel, "the ONNX model is invalid") from None
-    if gaps:
-        raise Unsupported(f"ONNX Runtime gets {gaps[0]} wrong")
-    return Mended(restated(model, _restate, "workaround"), frozenset(disabled))
-
-
-def _restate(new: Replacement) -> None:
+    entries = defaultdict[str, list[Restatement | UnsoundRewrite | Gap]](list)
     for entry in WORKAROUNDS.values():
-        if isinstance(entry, Restatement) and new.node.op_type in entry.operators and not new.nodes:
-            entry.restate(new)
+        for operator in entry.operators:
+            entries[operator].append(entry)
+
+    def restate(new: Replacement) -> None:
+        node, scope = new.node, new.scope
+        for entry in entries[node.op_type]:
+            if isinstance(entry, Restatement):
+                if not new.nodes:
+                    entry.restate(new)
+            elif isinstance(entry, Gap):
+                gaps.append(entry.applies(node, scope))
+            elif not disabled.issuperset(entry.optimizers) and entry.applies(node, scope):
+                disabled.update(entry.optimizers)
+
+    model = restated(model, restate, "workaround")
+    if gap := next(filter(None, gaps), None):
+        raise Unsupported(f"ONNX Runtime gets {gap} wrong")
+    return Mended(model, frozenset(disabled))

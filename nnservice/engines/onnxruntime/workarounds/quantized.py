@@ -57,7 +57,7 @@ def coarse_softmax(new: Replacement) -> None:
 
 @restates("Where")
 def quantized_choice(new: Replacement) -> None:
-    """A choice between a dequantised int8 tensor and a uint8 one crashes the process."""
+    """A choice between dequantised tensors crashes the process if a zero point is an input."""
     if any(_dequantizer(name, new.scope) for name in new.node.input[1:]):
         _keep_in_float(new, 1, 2)
 

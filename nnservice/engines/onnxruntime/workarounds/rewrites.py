@@ -6,7 +6,7 @@ here therefore starts from a node that the pattern cannot lack, and lets the opt
 
 from onnx import NodeProto, TensorProto
 
-from nnservice.engines.onnx.scope import Scope, attribute, operand
+from nnservice.engines.onnx.scope import REARRANGING, Scope, attribute, operand
 from nnservice.engines.onnxruntime.workarounds.table import disables
 
 _GELU = ("GeluFusionL1", "GeluFusionL2", "BiasGeluFusion", "FastGeluFusion", "QuickGeluFusion")
@@ -58,10 +58,12 @@ def gelu_of_a_scalar(node: NodeProto, scope: Scope) -> bool:
 
 @disables("LayerNormFusionL1", "LayerNormFusionL2", "SimplifiedLayerNormFusion", at=("Sqrt",))
 def not_a_layer_norm(node: NodeProto, scope: Scope) -> bool:
-    """mean - x in place of x - mean, another axis, an epsilon that is an input or a scale for each row is ignored."""
-    total = scope.source(node.input[0], "Add")
-    if total is None or not any(scope.source(name, "ReduceMean") for name in total.input):
+    """mean - x is computed as x - mean, and deviation / x as x / deviation. Some other near misses do not load."""
+    near = scope.source(node.input[0], "Add", REARRANGING)
+    if not any(scope.source(name, "ReduceMean", REARRANGING) for name in (near or node).input):
         return False
+    if (total := scope.source(node.input[0], "Add")) is None:
+        return True
     variance = scope.source(total.input[0], "ReduceMean")
     square = variance and scope.source(variance.input[0], "Pow")
     if not (variance and square and _is_scalar(total.input[1], scope) and _is_scalar(square.input[1], scope, 2)):
