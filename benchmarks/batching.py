@@ -189,7 +189,9 @@ def one_caller(daemon: Daemon) -> Iterator[dict[str, str]]:
     }
     for work, (path, inputs, options) in works.items():
         with Client(daemon.target) as client:
-            models = {"off": client.prepare(path), "on": client.prepare(path, max_batch=MAX_BATCH, **options)}
+            # On one thread, since each worker would otherwise make its own choice of threads, which differs more.
+            choices = {"off": {}, "on": {"max_batch": MAX_BATCH, **options}}
+            models = {key: client.prepare(path, threads=1, **more) for key, more in choices.items()}
             times = medians(
                 {key: lambda m=model, x=inputs: m.run(x) for key, model in models.items()}, seconds=1.5, rounds=15
             )

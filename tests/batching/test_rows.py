@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from nnservice import Client, errors
+from nnservice.model import Builder, Op
 from tests import graphs
 from tests.batching.support import STEPS, answers_as_alone, hammer, noise, weighted
 from tests.daemons import eventually
+from tests.engines.models import tfl, tflite
 
 CONSTANTS = """int64 zero = {0}, int64 one = {1}, int64[1] first = {0}, int64[1] last = {-1}, int64[1] far = {-1000000},
     float magic = {42}, int64[2] flat = {-1, 4}, int64[3] cube = {-1, 4, 4}, int64[3] sideways = {4, -1, 4},
@@ -38,6 +40,7 @@ MIXING = {
     "T = Size(X)  U = Cast<to = 1>(T)  Y = Div(X, U)": "changes beside other requests",
     "T = Gather(X, zero)  U = Equal(T, magic)  Y = Where(U, magic, X)": "Gather",
     "T = CumSum(X, zero)  U = Equal(T, magic)  Y = Where(U, magic, X)": "CumSum",
+    "T = Shape(X)  U = Reshape(X, T)  V = CumSum(U, zero)  W = Equal(V, magic)  Y = Where(W, magic, X)": "CumSum",
     "T = ReduceMin<keepdims = 0>(X)  U = Equal(T, magic)  Y = If(U) <"
     "then_branch = a () => (float[batch, 4, 4] V) { V = Neg(X) },"
     "else_branch = b () => (float[batch, 4, 4] W) { W = Identity(X) }>": "ReduceMin",
@@ -174,6 +177,26 @@ def test_other_engines_pass_the_trial(client, engine):
         requests = [np.full((1, 1 + n % 3), n, np.float32) for n in range(24)]
         for x, future in [(x, model.submit([x])) for x in requests]:
             assert np.array_equal(future.result()["y"], x.T)
+
+
+def nnapi_softmax(axis):
+    builder = Builder()
+    return builder.build(y=builder.op(Op.SOFTMAX, builder.input("x", (0, 3)), 1.0, axis))
+
+
+def tflite_subtract_mean(axis):
+    tensors = [(name, [-1, 3], "FLOAT32", None) for name in ("x", "y")]
+    tensors += [("axis", [1], "INT32", np.int32([axis])), ("mean", [-1, -1], "FLOAT32", None)]
+    keep = tfl.ReducerOptionsT()
+    keep.keepDims = True
+    return tflite(tensors, [("MEAN", [0, 2], [3], keep), ("SUB", [0, 3], [1], tfl.SubOptionsT())], [0], [1])
+
+
+@pytest.mark.parametrize("make", [nnapi_softmax, tflite_subtract_mean])
+def test_other_formats_are_judged_by_the_trial(client, make):
+    with client.prepare(make(1), max_batch=4) as good, client.prepare(make(0), max_batch=4) as bad:
+        assert not good.warnings
+        assert "changes beside other requests" in bad.warnings[0]
 
 
 def test_a_decoder_with_a_cache_needs_no_samples(client):
