@@ -32,15 +32,17 @@ class CannotBatch(Exception):
 class Examples:
     """A source of requests that the model accepts, and whose rows differ as much as it allows."""
 
-    def __init__(self, session: Session, axes: Sequence[int | None], samples: Inputs | None) -> None:
-        self._session, self._random = session, np.random.default_rng(0)
+    def __init__(
+        self, session: Session, specs: Sequence[TensorSpec], axes: Sequence[int | None], samples: Inputs | None
+    ) -> None:
+        self._session, self._specs, self._random = session, specs, np.random.default_rng(0)
         self.row, self.seconds = self._first_that_runs(axes, samples)
         """A request of one row, and how long it takes."""
         self.layout = BatchLayout.of(self.row, axes)
         self.batched = [index for index, axis in enumerate(axes) if axis is not None and self.row[index] is not None]
         self._variations: dict[int, Variation] = {}
         for index in self.batched:
-            for variation in _variations(session.inputs[index]):
+            for variation in _variations(specs[index]):
                 self._variations[index] = variation
                 if all(self.try_run(self.request(rows)) for rows in (1, 2)):
                     break
@@ -96,7 +98,7 @@ class Examples:
 
     def _first_that_runs(self, axes: Sequence[int | None], samples: Inputs | None) -> tuple[Inputs, float]:
         failures = []
-        for inputs in [samples] if samples else _guesses(self._session.inputs, axes):
+        for inputs in [samples] if samples else _guesses(self._specs, axes):
             if any(axis is not None and not np.size(array) for array, axis in zip(inputs, axes, strict=True)):  # type: ignore[arg-type]
                 raise CannotBatch("one of the samples is empty")
             row = [a if a is None or axis is None else a.take([0], axis) for a, axis in zip(inputs, axes, strict=True)]

@@ -154,12 +154,8 @@ class _Tracer:
             if inputs[1].constant is None:
                 return "works along an axis that each request chooses"
             attributes["axes"] = inputs[1].constant.ravel().tolist()
-        if (
-            kind.startswith("Reduce")
-            and not data.is_shaped
-            and not data.batch_axes
-            and 0 in attributes.get("axes", [0])
-        ):
+        is_lost = not data.is_shaped and not data.batch_axes
+        if is_lost and kind.startswith("Reduce") and 0 in attributes.get("axes", [0]):
             return "reduces along what may be the batch axis"
         rank = len(data.small.shape or ())
         if not data.from_rows or not data.batch_axes:

@@ -34,7 +34,7 @@ def establish_rows(
     reasons = []
     for axes in itertools.islice(_candidates(specs), _MAX_CANDIDATES):
         try:
-            examples = Examples(session, axes, samples)
+            examples = Examples(session, specs, axes, samples)
             names = [spec.name for spec in specs]
             if proto and (reason := find_interaction(proto, examples.layout, examples.row, names, max_rows)):
                 raise CannotBatch(reason)
@@ -49,6 +49,8 @@ def establish_rows(
 def _with_ranks(specs: Sequence[TensorSpec], samples: Inputs | None) -> list[TensorSpec]:
     """The inputs as the trial will give them. One that it leaves out has no axes."""
     ranked = []
+    if not samples and all(spec.optional for spec in specs):  # as an NNAPI graph's are
+        specs = [replace(spec, optional=False) for spec in specs]
     for index, spec in enumerate(specs):
         sample = samples[index] if samples else None
         if sample is None and spec.optional:
