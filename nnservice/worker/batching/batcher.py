@@ -4,6 +4,7 @@ import bisect
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from threading import Lock, get_ident
@@ -130,7 +131,7 @@ class Batcher:
 
 def _reader(array: Any) -> Callable[[Any], object]:
     """What gives the contents of such arrays, in a form that can be compared."""
-    return np.ndarray.tolist if array.dtype.hasobject else np.ndarray.tobytes
+    return operator.methodcaller("tolist" if array.dtype.hasobject else "tobytes")
 
 
 def _best_window(
