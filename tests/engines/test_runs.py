@@ -90,6 +90,7 @@ def test_an_output_with_a_place_is_in_place_beside_one_without():
         ("(float[2] a, int64[1] to) => (float[] y) { y = Reshape(a, to) }", [floats(1, 2), np.array([3])]),
         ("(float[2] a, float[1] i) => (float[] y) { c = Cast<to=7>(i) y = Gather(a, c) }", [floats(1, 2), floats(5)]),
         ("(float[2] a, int64[1] i) => (float[] y) { y = GatherElements(a, i) }", [floats(1, 2), np.array([5])]),
+        ("(int64[1] a) => (int64[] y) { y = Div(a, a) }", [np.array([0])]),
         ("(string[1] a) => (float[] y) { y = Cast<to=1>(a) }", [np.array(["ten"], object)]),
     ],
 )

@@ -1,5 +1,6 @@
 """Valid models that ONNX Runtime alone gets wrong, and the speed that other models keep."""
 
+import faulthandler
 import multiprocessing
 
 import numpy as np
@@ -39,6 +40,7 @@ def test_the_answer_is_right(client, fault):
 
 
 def check_without_its_workaround(fault):
+    faulthandler.disable()
     del WORKAROUNDS[fault.workaround]
     check(lambda: load(fault.model, engine="onnxruntime").run(fault.inputs)[0], fault.expected)
 

@@ -179,7 +179,7 @@ def open_native(files: Files, options: Options) -> Session:
     return session
 
 
-def operations(files: Files, options: Options | None = None) -> list[str]:
+def operations(files: Files, options: Options) -> list[str]:
     parse(ort_format.loadable(files[MAIN]), settings_for(Options()))  # which verifies the file
     return [node.kind for node in ort_format.nodes(bytes(files[MAIN].view()))]
 

@@ -141,16 +141,39 @@ class _Pow(_Correction):
         return (np.where(whole, exact, np.power(base, exponent.astype(float)).astype(base.dtype)),)
 
 
+class _Division(_Correction):
+    """The original gives 0 for an integer divided by 0."""
+
+    def _run(self, a: Array, b: Array, **given: Any) -> tuple[Array, ...]:
+        if b.dtype.kind in "iu" and a.size and not b.all():
+            raise ZeroDivisionError("integer division by zero")
+        return self.original(a, b, **given)
+
+
+class _Resize(_Correction):
+    """The original takes integers through float64, even where it only picks them. So it is given their positions."""
+
+    def _run(self, x: Array, *others: Any, **given: Any) -> tuple[Array, ...]:
+        extrapolates = given["coordinate_transformation_mode"] == "tf_crop_and_resize"
+        if x.dtype.kind not in "iu" or given["mode"] != "nearest" or extrapolates:
+            return self.original(x, *others, **given)
+        (positions,) = self.original(np.arange(x.size).reshape(x.shape), *others, **given)
+        return (x.ravel()[positions],)
+
+
 _CORRECTIONS: dict[str, type[_Correction]] = {
     "AveragePool": _Pool,
     "BatchNormalization": _BatchNormalization,
+    "Div": _Division,
     "Hardmax": _Softmax,
     "LogSoftmax": _Softmax,
     "LpPool": _Pool,
     "MaxPool": _Pool,
+    "Mod": _Division,
     "Pow": _Pow,
     "ReduceL2": _IntegerReduction,
     "ReduceMean": _IntegerReduction,
+    "Resize": _Resize,
     "RoiAlign": _RoiAlign,
     "ScatterElements": _Scatter,
     "Softmax": _Softmax,

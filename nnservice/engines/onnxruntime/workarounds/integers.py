@@ -1,4 +1,4 @@
-"""Integer kernels that compute in float64, and so round beyond 2^53. Add, Sub, Mul and Div are exact, and wrap."""
+"""Integer kernels that compute in float64, and so round beyond 2^53. Add, Sub and Mul are exact, and wrap."""
 
 import re
 
@@ -115,3 +115,16 @@ def power_rounds(new: Replacement) -> None:
     # Other exponents give fractions or overflow, but for a base of 0, 1 or -1, which ONNX Runtime gets right.
     handled = new.cast(new.op("Mod", whole, new.constant(1 << _EXPONENT_BITS)), TensorProto.FLOAT)
     new.op("Where", new.op("Equal", handled, new.cast(exponent, TensorProto.FLOAT)), result, new.again())
+
+
+@restates("Div")
+def lowest_by_minus_one(new: Replacement) -> None:
+    """-2^63 / -1 kills the process. Restated, it wraps, as a product does."""
+    (a, b), scope = new.node.input, new.scope
+    known = scope.constant(b)
+    if scope.opset < _FIRST_WITH_WHERE or (known is not None and -1 not in known):
+        return
+    if (element := scope.element(b)) in (TensorProto.INT32, TensorProto.INT64) and not _is_small(a, scope):
+        negating = new.op("Equal", b, new.constant(-1, element))
+        result = new.again(a, new.op("Where", negating, new.constant(1, element), b))
+        new.op("Where", negating, new.op("Neg", result), result)

@@ -48,6 +48,16 @@ def position_drops_nan(new: Replacement) -> None:
         new.op("Where", new.op("IsNaN", witness), of_nan, new.again())
 
 
+@restates("Hardmax")
+def hardmax_drops_nan(new: Replacement) -> None:
+    """That of [1, NaN, 3] marks the 3. A Softmax of bounded values is NaN along the same axes as any NaN."""
+    if _may_hold_nan(new):
+        x = new.node.input[0]
+        witness = new.again(new.op("Tanh", x), kind="Softmax")
+        of_nan = new.again(new.cast(new.op("IsNaN", x), new.scope.element(x)))
+        new.op("Where", new.op("IsNaN", witness), of_nan, new.again())
+
+
 @restates("ScatterElements", "ScatterND")
 def scatter_drops_nan(new: Replacement) -> None:
     """With reduction="max", scattering a NaN onto 1 leaves 1."""
@@ -62,8 +72,8 @@ def scatter_drops_nan(new: Replacement) -> None:
 def pool_drops_nan(new: Replacement) -> None:
     """A window of [1, NaN] gives 1, and one of [-inf, -inf] the lowest finite number.
 
-    ONNX leaves both open. Pools behind a convolution are left alone: the extra nodes would take a whole network out
-    of its blocked layout, and the activations that are fused into convolutions drop a NaN before it reaches them.
+    ONNX leaves both open. Pools behind a convolution are left alone, since the extra nodes would take the network
+    out of its blocked layout.
     """
     x = new.node.input[0]
     if not _may_hold_nan(new) or new.scope.depends_on(x, "Conv"):
