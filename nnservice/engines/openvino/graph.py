@@ -57,6 +57,10 @@ def readers(port: Port) -> list[Node]:
     return [target.get_node() for target in port.get_target_inputs()]
 
 
+def makes_integers(node: Node) -> bool:
+    return bool(node.get_type_name() == "Convert" and node.get_element_type().is_integral_number())
+
+
 def label(node: Node) -> str:
     return f"{node.get_type_name()} {node.get_friendly_name()!r}"
 
@@ -67,6 +71,19 @@ def is_constant(port: Port, depth: int = 8) -> bool:
     if not node.get_input_size() or not depth or node.get_type_name() in ("ReadValue", "RandomUniform", "Multinomial"):
         return bool(node.get_type_name() == "Constant")
     return all(is_constant(source, depth - 1) for source in node.input_values())
+
+
+def depends_on_values(port: Port) -> bool:
+    """Whether it varies with more than the shapes of the inputs."""
+    waiting, seen = [port.get_node()], set()
+    while waiting:
+        node = waiting.pop()
+        if node.get_type_name() in ("Parameter", "ReadValue"):
+            return True
+        if node.get_type_name() != "ShapeOf" and node.get_instance_id() not in seen:
+            seen.add(node.get_instance_id())
+            waiting += [source.get_node() for source in node.input_values()]
+    return False
 
 
 def constant(port: Port) -> Array | None:

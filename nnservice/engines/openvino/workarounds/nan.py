@@ -62,7 +62,7 @@ def keep_nan(model: Model, inner: bool = False) -> list[InputCheck]:
             floats = port.get_element_type().is_real()
             facts[key(port)] = found if floats else _Facts(varies=found.varies, after_product=found.after_product)
         if found.varies and _drops_nan(node, name):
-            if found.suspect or not found.after_product or name in ("ReduceMax", "ReduceMin"):
+            if found.suspect or not found.after_product:
                 faulty.append(node)
             else:
                 checks = dict.fromkeys(found.sources, graph.label(node)) | checks
@@ -76,7 +76,9 @@ def keep_nan(model: Model, inner: bool = False) -> list[InputCheck]:
 def _drops_nan(node: Node, name: str) -> bool:
     listed = name in _ELEMENTWISE or name in _EXTREMES or name in _SOFTMAXES
     searches = name == "TopK" and not node.output(0).get_target_inputs()  # ArgMax or ArgMin
-    return (listed or searches) and bool(node.get_input_element_type(0).is_real())
+    # No integer stands for NaN, so a quantisation may give any.
+    quantizes = name == "Clamp" and all(map(graph.makes_integers, graph.readers(node.output(0))))
+    return (listed or searches) and not quantizes and bool(node.get_input_element_type(0).is_real())
 
 
 def _derive(node: Node, name: str, given: list[_Facts]) -> _Facts:

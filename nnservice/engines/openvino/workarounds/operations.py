@@ -9,6 +9,7 @@ from collections.abc import Callable
 from nnservice.engines.openvino import graph
 from nnservice.engines.openvino.graph import Model, Node, Port
 from nnservice.engines.openvino.library import ops, ov
+from nnservice.errors import Unsupported
 
 Workaround = Callable[[Node], None]
 _WORKAROUNDS: dict[str, list[Workaround]] = {}
@@ -71,6 +72,13 @@ def _float_to_boolean(node: Node) -> None:
     x = node.input_value(0)
     if x.get_element_type().is_real() and graph.type_name(node.output(0)) == "boolean":
         graph.reroute(node.output(0), lambda: ops.not_equal(x, graph.number(0, x)))
+
+
+@_workaround("Convert")
+def _double_precision(node: Node) -> None:
+    """float64 is computed in float32, so (x + 1e9) - 1e9 loses x. Exports that only scale a size in it still run."""
+    if graph.type_name(node.output(0)) == "f64" and graph.depends_on_values(node.output(0)):
+        raise Unsupported(f"OpenVINO computes float64 in float32, and {graph.label(node)} asks for float64")
 
 
 @_workaround("Divide", "ReduceMean")
@@ -165,7 +173,7 @@ def _unusual_quantization(node: Node) -> None:
     """
     x, low, high, first, _ = node.input_values()
     y, steps = node.output(0), node.get_attributes()["levels"] - 1
-    if not all(r.get_type_name() == "Convert" and r.get_element_type().is_integral() for r in graph.readers(y)):
+    if not all(map(graph.makes_integers, graph.readers(y))):
         return
     if steps == 255 and graph.is_constant(low) and graph.is_constant(high) and not _is_dequantized(x):
         return
