@@ -77,6 +77,12 @@ class Session(ABC):
     metadata = ModelMetadata()  # the default is shared: assign a new message, and never change this one
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    variables: tuple[TensorSpec, ...] = ()
+    """State inside the model. To carry it on, give `bind` one more input and one more slot for each, after the others.
+
+    Such an input may be None, for the variable's initial value. Without them, every execution starts from those.
+    """
+    hidden_state: str = ""  # if the model has state that cannot be carried on, a sentence that says why
 
     @abstractmethod
     def bind(

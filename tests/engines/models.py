@@ -87,3 +87,17 @@ def tflite_add(shape=(2,), edit=None):
     """y = x + 10"""
     tensors = [("x", shape, "FLOAT32", None), ("ten", [1], "FLOAT32", floats(10)), ("y", shape, "FLOAT32", None)]
     return tflite(tensors, [("ADD", [0, 1], [2], tfl.AddOptionsT())], [0], [2], edit)
+
+
+def tflite_signatures():
+    """`aux`, in the first subgraph, gives negated = -x, and `serving_default` gives size = |x|."""
+
+    def split(model):
+        whole, model.subgraphs, model.signatureDefs = model.subgraphs[0], [], []
+        for number, (key, output) in enumerate([("aux", "negated"), ("serving_default", "size")]):
+            tensors = [tfl.TensorT(shape=[2], name=f"{key}_{side}:0") for side in ("x", "out")]
+            model.subgraphs.append(tfl.SubGraphT(tensors, [0], [1], [whole.operators[number]]))
+            inputs, outputs = [tfl.TensorMapT("x", 0)], [tfl.TensorMapT(output, 1)]
+            model.signatureDefs.append(tfl.SignatureDefT(inputs, outputs, key, subgraphIndex=number))
+
+    return tflite([], [("NEG", [0], [1], None), ("ABS", [0], [1], None)], [], [], split)

@@ -1,9 +1,12 @@
 """.tflite files through the daemon."""
 
+import io
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
+import flatbuffers
 import numpy as np
 import pytest
 from ai_edge_litert import schema_py_generated as tfl
@@ -11,7 +14,8 @@ from ai_edge_litert.interpreter import Interpreter
 
 from nnservice import errors
 from nnservice.engines import Options, open_compiled
-from tests.engines.models import floats, load, tflite, tflite_add
+from nnservice.engines.interface import nowhere
+from tests.engines.models import floats, load, parse, tflite, tflite_add, tflite_signatures
 
 
 def test_real_networks_give_litert_own_results(client, shared):
@@ -97,6 +101,95 @@ def test_no_state_reaches_the_next_execution(client, build):
     assert interpreter.get_tensor(interpreter.get_output_details()[0]["index"]) == 10  # left alone, it accumulates
     with client.prepare(build()) as model:
         assert [model.run([floats([5])])["y"].item() for _ in range(3)] == [5, 5, 5]
+
+
+def test_a_variable_is_carried_on_only_when_it_is_passed():
+    session = load(recurrent())
+    assert [(spec.name, str(spec)) for spec in session.variables] == [("state", "float32[1, 1]")]
+
+    def step(state):
+        return [each.item() for each in session.bind([floats([5]), state], [nowhere] * 2)()]
+
+    assert [step(None), step(floats([7])), step(None)] == [[5, 5], [12, 12], [5, 5]]
+    assert "resource variables" in load(remembering()).hidden_state
+
+
+@pytest.mark.parametrize("text", ["hello", "", "né\0\0"])
+def test_a_scalar_string_arrives_and_leaves(client, text):
+    shapes = [("one", [1], "INT32", np.int32([1])), ("none", [0], "INT32", None)]
+    tensors = [("x", [], "STRING", None), *shapes, ("row", [1], "STRING", None), ("scalar", [], "STRING", None)]
+    operators = [("RESHAPE", [0, 1], [3], None), ("RESHAPE", [3, 2], [4], None)]
+    with client.prepare(tflite(tensors, operators, [0], [3, 4])) as model:
+        assert [y.tolist() for y in model.run([np.array(text, object)]).values()] == [[text], text]
+
+
+def test_free_axes_may_have_too_small_a_placeholder_and_a_bad_size_names_the_operation(client):
+    options = tfl.Conv2DOptionsT()
+    options.padding, options.strideH, options.strideW = tfl.Padding.VALID, 1, 1
+    free, kernel = [1, -1, -1, 1], np.ones(9, np.float32)
+    tensors = [("x", free, "FLOAT32", None), ("w", [1, 3, 3, 1], "FLOAT32", kernel), ("b", [1], "FLOAT32", floats(0))]
+    content = tflite([*tensors, ("y", free, "FLOAT32", None)], [("CONV_2D", [0, 1, 2], [3], options)], [0], [3])
+    with client.prepare(content) as model:
+        for _ in range(2):
+            assert model.run([np.ones((1, 4, 4, 1), np.float32)])["y"].ravel().tolist() == [9] * 4
+            with pytest.raises(
+                errors.InvalidArgument, match=r"operation 0 \(CONV_2D\).*\[1, 1, 1, 1\], \[1, 3, 3, 1\]"
+            ):
+                model.run([np.ones((1, 1, 1, 1), np.float32)])
+
+
+def test_a_model_that_always_fails_is_not_the_callers_fault(client):
+    tensors = [("x", [2], "FLOAT32", None), ("i", [1], "INT32", np.int32([5])), ("y", [1], "FLOAT32", None)]
+    with client.prepare(tflite(tensors, [("GATHER", [0, 1], [2], tfl.GatherOptionsT())], [0], [2])) as model:
+        with pytest.raises(errors.Error, match=r"LiteRT failed: operation 0 \(GATHER\)") as caught:
+            model.run([floats(1, 2)])
+        assert type(caught.value) is errors.Error
+
+
+@pytest.mark.parametrize("engine", ["litert", "openvino"])
+def test_serving_default_runs_unless_another_signature_is_chosen(client, engine):
+    x = floats(1, -2)
+    with client.prepare(tflite_signatures(), engine=engine) as model:
+        assert [(spec.name, spec.aliases) for spec in model.outputs] == [("size", ("serving_default_out:0",))]
+        assert model.run({"x": x})["size"].tolist() == [1, 2]
+        assert model.run({"serving_default_x:0": x})["size"].tolist() == [1, 2]
+    with client.prepare(tflite_signatures(), engine=engine, signature="aux") as model:
+        assert model.run({"x": x})["negated"].tolist() == [-1, 2]
+
+
+def test_a_signature_that_is_not_there_is_refused(client):
+    with pytest.raises(errors.InvalidArgument, match="no signature 'other'; it has 'aux', 'serving_default'"):
+        client.prepare(tflite_signatures(), signature="other")
+    with pytest.raises(errors.InvalidArgument, match=r"only \.tflite models have signatures"):
+        client.prepare(parse("(float[1] x) => (float[1] y) { y = Neg(x) }"), signature="aux")
+    assert [answer.operation for answer in client.supported_operations(tflite_signatures())] == ["ABS"]
+
+
+def test_labels_come_from_the_zip_at_the_end_of_the_file(client):
+    builder = flatbuffers.Builder()
+
+    def table(field, offset, file_type=0):
+        builder.StartObject(7)
+        builder.PrependUOffsetTRelativeSlot(field, offset, 0)
+        builder.PrependInt8Slot(2, file_type, 0)
+        return builder.EndObject()
+
+    def holding(field, item):
+        builder.StartVector(4, 1, 4)
+        builder.PrependUOffsetTRelative(item)
+        return table(field, builder.EndVector())
+
+    builder.Finish(holding(3, holding(3, holding(6, table(0, builder.CreateString("labels.txt"), file_type=2)))))
+
+    def describe(model):
+        model.metadata = [tfl.MetadataT("TFLITE_METADATA", len(model.buffers))]
+        model.buffers.append(tfl.BufferT(list(builder.Output())))
+
+    content = io.BytesIO(tflite_add(edit=describe))
+    with zipfile.ZipFile(content, "a") as archive:
+        archive.writestr("labels.txt", "cat\r\ndog\r\n")
+    with client.prepare(content.getvalue()) as model, client.prepare(tflite_add(edit=describe)) as without_zip:
+        assert (model.metadata.labels, without_zip.metadata.labels) == ({"y": ["cat", "dog"]}, {})
 
 
 def test_an_unknown_operation_is_unsupported(client):

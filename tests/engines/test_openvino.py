@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from nnservice import errors
+from nnservice.engines import Options, open_compiled
+from nnservice.engines.interface import nowhere
 from nnservice.model.cases import read_cases
 from nnservice.model.conformance import fault
 from tests.engines.models import floats, load, parse
@@ -31,13 +33,59 @@ def test_an_ir_runs_in_float32_at_any_batch(client, tmp_path):
     assert [(answer.operation, answer.supported) for answer in client.supported_operations(path)] == [("MatMul", True)]
 
 
-def test_no_state_reaches_the_next_execution(client, tmp_path):
+def accumulator(folder):
+    """y = total = total + x, from 100."""
     x, info = ops.parameter([1], np.float32), ov.op.util.VariableInfo()
     info.data_shape, info.data_type, info.variable_id = ov.PartialShape([1]), ov.Type.f32, "total"
     variable = ov.op.util.Variable(info)
     y = ops.add(x, ops.read_value(ops.constant(floats(100)), variable))
-    with client.prepare(save(tmp_path, x, y, [ops.assign(y, variable)])) as model:
+    return save(folder, x, y, [ops.assign(y, variable)])
+
+
+def test_no_state_reaches_the_next_execution(client, tmp_path):
+    with client.prepare(accumulator(tmp_path)) as model:
         assert [model.run([floats(5)])["y"].item() for _ in range(3)] == [105, 105, 105]
+
+
+def test_a_variable_is_carried_on_only_when_it_is_passed(tmp_path):
+    path = accumulator(tmp_path)
+    source = load(path.read_bytes(), {"weights": path.with_suffix(".bin").read_bytes()})
+    session = open_compiled(source.export(), Options())
+    assert [(spec.name, str(spec)) for spec in session.variables] == [("total", "float32[1]")]
+
+    def step(total):
+        return [each.item() for each in session.bind([floats(5), total], [nowhere] * 2)()]
+
+    assert [step(None), step(floats(7)), step(None)] == [[105, 105], [12, 12], [105, 105]]
+    assert [y.item() for y in session.run([floats(1)])] == [101]
+
+
+def test_a_tensor_answers_to_all_its_names(client, tmp_path):
+    x = ops.parameter([1], np.float32)
+    y = ops.negative(x)
+    x.output(0).get_tensor().set_names({"0", "input.1", "pixels"})
+    y.output(0).get_tensor().set_names({"/fc/Gemm_output_0", "473", "scores"})
+    ov.save_model(ov.Model([y], [x]), tmp_path / "model.xml")
+    with client.prepare(tmp_path / "model.xml") as model:
+        assert [(spec.name, set(spec.aliases)) for spec in (*model.inputs, *model.outputs)] == [
+            ("pixels", {"0", "input.1"}),
+            ("scores", {"/fc/Gemm_output_0", "473"}),
+        ]
+        assert model.run({"input.1": floats(2)})["scores"] == -2
+
+
+def test_a_failure_is_the_callers_only_if_the_caller_had_a_say(client):
+    with client.prepare(
+        parse("(float[N] a, float[M] b) => (float[?] y) { y = Add(a, b) }"), engine="openvino"
+    ) as model:
+        with pytest.raises(errors.InvalidArgument, match="shape"):
+            model.run([floats(1, 2), floats(1, 2, 3)])
+        assert model.run([floats(1, 2), floats(1, 2)])["y"].tolist() == [2, 4]
+    text = "(float[2] x) => (float[?,3] y) { i = NonZero(x) f = Cast<to=1>(i) y = Reshape(f, three) }"
+    with client.prepare(parse(text, three=np.array([-1, 3])), engine="openvino") as model:
+        with pytest.raises(errors.Error, match="OpenVINO failed") as caught:
+            model.run([floats(1, 2)])
+        assert type(caught.value) is errors.Error
 
 
 def test_strings_cross(client, tmp_path):
@@ -45,7 +93,8 @@ def test_strings_cross(client, tmp_path):
     with client.prepare(
         save(tmp_path, x, ov.opset15.string_tensor_pack(*ov.opset15.string_tensor_unpack(x).outputs()))
     ) as model:
-        assert model.run([np.array(["", "né"], object)])["y"].tolist() == ["", "né"]
+        for words in ["", "né"], ["a\0\0", "\0"], ["", ""], ["\udcff", "b"]:
+            assert model.run([np.array(words, object)])["y"].tolist() == words
 
 
 @pytest.mark.parametrize("kind", ["bool", "float16", "bfloat16", "int16", "uint8", "int64"])

@@ -35,7 +35,8 @@ def read(model: Any, content: bytes, subgraph: int, outputs: Sequence[str]) -> M
         for name, tensor in zip(outputs, _tables(_tables(root, _SUBGRAPHS)[subgraph], _OUTPUTS), strict=False):
             files = [file for file in _tables(tensor, _FILES) if _file_type(file) == _AXIS_LABELS]
             if files:  # any others are translations
-                metadata.labels[name].names.extend(_lines(content, _string(files[0], _NAME)))
+                labels = _lines(content, _string(files[0], _NAME))
+                metadata.labels[name].names.extend(labels)
     return metadata
 
 

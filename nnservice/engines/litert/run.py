@@ -9,18 +9,14 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from nnservice.engines.interface import Run, Slot
-from nnservice.engines.limits import BAD_INPUTS, translate
+from nnservice.engines.limits import BAD_INPUTS, run_failure, translate
 from nnservice.engines.litert import workarounds
 from nnservice.errors import Cancelled, Error, InvalidArgument, Unsupported
 from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import Array, ElementType, Shape
 
 LACKS_KERNEL = re.compile("unresolved custom op|Didn't find op|Select Tensor")
-# How kernels complain of their operands: a failed check, or words about an index, a size or a divisor.
-_BAD_OPERAND = re.compile(
-    r"was not true|!=|index|indices|out of (?:bounds|range)|invalid|shape|dimension|size|axis|negative|by (?:0|zero)",
-    re.IGNORECASE,
-)
+_FAILED_CHECK = re.compile("was not true|!=|by 0")  # how kernels refuse operands without naming a shape or an index
 
 
 class Instance:
@@ -49,7 +45,7 @@ class Program:
     threads: int
     inputs: dict[int, TensorSpec]  # by the tensor's index
     outputs: list[tuple[int, TensorSpec]]
-    has_variables: bool
+    variables: dict[int, TensorSpec]
     has_resources: bool  # state that resetting the variable tensors does not reach
     idle: list[Instance] = field(default_factory=list)  # grows to the number of executions that overlap
 
@@ -77,19 +73,26 @@ class Program:
         specs, text = self.inputs.values(), workarounds.failed_operation(instance.core, error)
         if LACKS_KERNEL.search(str(error)):
             return translate(error, Unsupported, "LiteRT cannot run the model")
-        refused = resizing or _BAD_OPERAND.search(str(error).partition("Node number")[0])
-        if refused and any(spec.can_be_wrong for spec in specs):
-            given = ", ".join(f"{spec.name!r} is {list(shape)}" for spec, shape in zip(specs, shapes, strict=True))
-            return translate(error, InvalidArgument, f"{BAD_INPUTS} ({given})", text)
-        return translate(error, Error, "LiteRT failed", text)
+        given = ", ".join(f"{spec.name!r} is {list(shape)}" for spec, shape in zip(specs, shapes, strict=True))
+        cause = str(error).partition("Node number")[0]
+        steered = any(spec.can_be_wrong for spec in specs)
+        if steered and (resizing or _FAILED_CHECK.search(cause)):
+            return translate(error, InvalidArgument, BAD_INPUTS, f"{text}; {given}")
+        # Only the kernel's own words count, since ours always mention shapes.
+        kind = type(run_failure(error, "LiteRT", steered, cause or "no reason"))
+        return translate(error, kind, BAD_INPUTS if kind is InvalidArgument else "LiteRT failed", text)
 
 
 class LiteRtRun(Run):
     """Copies in and out: an interpreter computes only in its own arena."""
 
-    def __init__(self, program: Program, inputs: Sequence[Array], slots: Sequence[Slot]) -> None:
+    def __init__(self, program: Program, given: Sequence[Array | None], slots: Sequence[Slot]) -> None:
+        inputs = [array for array in given[: len(program.inputs)] if array is not None]
+        carried = list(zip(program.variables.items(), given[len(inputs) :], strict=False))
+        self._outputs = [*program.outputs, *(variable for variable, _ in carried)]
         self._program, self._slots, self._cancelled = program, slots, False
         self._feeds = list(zip(program.inputs, inputs, strict=True))
+        self._feeds += [(index, value) for (index, _), value in carried if value is not None]
         self._shapes = [array.shape for array in inputs]
         self._strings = any(array.dtype == object for array in inputs)
         if any(spec.type is ElementType.STRING for _, spec in program.outputs):
@@ -103,7 +106,7 @@ class LiteRtRun(Run):
         instance = program.take(self._shapes)
         core = instance.core
         try:
-            if program.has_variables:
+            if program.variables:
                 core.ResetVariableTensors()
             for index, array in self._feeds:
                 core.SetTensor(index, workarounds.encoded(array) if self._strings else array)
@@ -119,7 +122,7 @@ class LiteRtRun(Run):
         self._cancelled = True
 
     def _collect(self, core: Any) -> Sequence[Array]:
-        outputs = self._program.outputs
+        outputs = self._outputs
         if self._placed:
             for (index, _), placed in zip(outputs, self._placed):  # noqa: B905 - the keyword costs 0.2 µs
                 try:

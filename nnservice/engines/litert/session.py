@@ -53,17 +53,23 @@ class LiteRtSession(Session):
             options.threads,
             {int(tensor["index"]): spec for tensor, spec in zip(inputs, self.inputs, strict=True)},
             [(int(tensor["index"]), spec) for tensor, spec in zip(outputs, self.outputs, strict=True)],
-            has_variables=any(tensor.IsVariable() for tensor in tflite.each(graph, "Tensors")),
+            _variables(first.interpreter, graph),
             has_resources=not _RESOURCES.isdisjoint(tflite.operator_names(model)) or _has_inner_variables(content),
             idle=[first] if first.shapes is not None else [],
         )
         if len(self.program.inputs) != len(inputs):
             raise InvalidModel("the model lists one tensor twice among its inputs")
+        if self.program.has_resources:
+            self.hidden_state = "LiteRT does not let us read resource variables, hash tables or a subgraph's variables"
+        elif self.program.variables and any(spec.fixed_shape is None for spec in self.inputs):
+            self.hidden_state = "the model has variables and free axes, and LiteRT does not resize variables"
+        else:
+            self.variables = tuple(self.program.variables.values())
 
     def bind(
         self, inputs: Sequence[Array | None], outputs: Sequence[Slot], loop_timeout: float = DEFAULT_LOOP_TIMEOUT
     ) -> Run:
-        return LiteRtRun(self.program, [array for array in inputs if array is not None], outputs)
+        return LiteRtRun(self.program, inputs, outputs)
 
     def with_threads(self, threads: int) -> Session | None:
         twin = copy.copy(self)
@@ -120,6 +126,13 @@ def _describe(
     if not all(own) or len(set(own)) != len(own):
         own = [f"{role}{position}" for position in range(len(own))]
     return with_names(specs, [[*given.get(t["index"], ()), name] for t, name in zip(tensors, own, strict=True)], role)
+
+
+def _variables(interpreter: Any, graph: Any) -> dict[int, TensorSpec]:
+    indices = {index for index, tensor in enumerate(tflite.each(graph, "Tensors")) if tensor.IsVariable()}
+    tensors = [tensor for tensor in interpreter.get_tensor_details() if tensor["index"] in indices] if indices else []
+    specs = _describe("variable", tensors, {}, graph)
+    return {tensor["index"]: replace(spec, optional=True) for tensor, spec in zip(tensors, specs, strict=True)}
 
 
 def _check_sizes(interpreter: Any, limit: int) -> None:

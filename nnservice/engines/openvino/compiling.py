@@ -9,11 +9,12 @@ from nnservice.engines.onnx.saturation import saturates
 from nnservice.engines.openvino import graph
 from nnservice.engines.openvino.graph import Model
 from nnservice.engines.openvino.library import config, core, device, explain, ops, ov
-from nnservice.engines.openvino.reading import Source
+from nnservice.engines.openvino.reading import Source, spec_of
 from nnservice.engines.openvino.run import Traits
 from nnservice.engines.openvino.workarounds import integers, nan, operations, strings
 from nnservice.errors import Unsupported
 
+_CARRIED = ("f32", "f16", "i8", "u8", "i32", "i64")
 _LIGHT_BYTES = 1 << 20  # of all tensors together
 
 
@@ -42,7 +43,18 @@ def _corrected(source: Source, serial: bool) -> tuple[Model, Traits]:
     for result in model.get_results():  # or each output would seem to have a second reader
         result.input_value(0).remove_target_input(result.input(0))
     results = [ops.result(port) for port in ([*ports, verdict] if inexact else ports)]
-    return ov.Model(results, model.get_sinks(), parameters), Traits(in_place, serial, inexact, finite)
+    traits = Traits(in_place, serial, inexact, finite, *_variables(model))
+    return ov.Model(results, model.get_sinks(), parameters), traits
+
+
+def _variables(model: Model) -> tuple[list[tuple[str, int, tuple[int | str, ...] | None]], str]:
+    """Those that can be carried on, or why they cannot."""
+    ports = {node.get_variable_id(): node.output(0) for node in model.get_ops() if node.get_type_name() == "ReadValue"}
+    for name, port in ports.items():
+        if graph.type_name(port) not in _CARRIED:
+            return [], f"OpenVINO does not let us set variable {name!r}, which is {graph.type_name(port)}"
+    specs = [spec_of("variable", ports[name], name) for name in sorted(ports)]
+    return [(spec.name, int(spec.type), spec.shape) for spec in specs], ""
 
 
 def _runs_serially(model: Model, max_tensor_bytes: int) -> bool:

@@ -87,8 +87,8 @@ def read_onnx(source: OnnxModel) -> Source:
     except Exception as error:
         raise explain(error, Unsupported, "OpenVINO cannot read the ONNX model") from None
     for port, spec in zip(model.inputs, inputs, strict=True):
-        _spec("input", port, spec.name)
-    found = tuple(_spec("output", port, spec.name) for port, spec in zip(model.outputs, outputs, strict=True))
+        spec_of("input", port, spec.name)
+    found = tuple(spec_of("output", port, spec.name) for port, spec in zip(model.outputs, outputs, strict=True))
     return Source(model, inputs, found)
 
 
@@ -109,7 +109,7 @@ def _self_contained(source: OnnxModel) -> onnx.ModelProto:
 
 def _describe(role: str, ports: Sequence[Port]) -> tuple[TensorSpec, ...]:
     names = list(map(_names, ports))
-    return with_names([_spec(role, port, own[0]) for port, own in zip(ports, names, strict=True)], names, role)
+    return with_names([spec_of(role, port, own[0]) for port, own in zip(ports, names, strict=True)], names, role)
 
 
 def _names(port: Port) -> list[str]:
@@ -119,7 +119,7 @@ def _names(port: Port) -> list[str]:
     return sorted(port.get_names(), key=lambda name: (bool(_INTERNAL.search(name)), name != chosen, name)) or [layer]
 
 
-def _spec(role: str, port: Port, name: str) -> TensorSpec:
+def spec_of(role: str, port: Port, name: str) -> TensorSpec:
     kind, shape = type_name(port), port.get_partial_shape()
     if kind not in TYPES:
         raise Unsupported(f"{role} {name!r} is {kind}, which the openvino engine does not take or compute exactly")

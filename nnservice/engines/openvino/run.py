@@ -1,5 +1,6 @@
 """Executions on OpenVINO."""
 
+import itertools
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -25,6 +26,8 @@ class Traits(NamedTuple):
     serial: bool  # executions take turns on one stream
     inexact: Sequence[str]  # if there are any, the last output is 0, or the number of the one that applies
     finite: Sequence[tuple[int, bool, str]]  # `nan.InputCheck`s
+    variables: Sequence[tuple[str, int, Sequence[int | str] | None]]  # the name, type and shape of each
+    hidden_state: str
 
 
 class Request:
@@ -32,7 +35,7 @@ class Request:
 
     def __init__(self, compiled: Any) -> None:
         self.handle = compiled.create_infer_request()
-        self.states = self.handle.query_state()
+        self.states = {state.name: state for state in self.handle.query_state()}
         self.bound: object = None  # what stands for those arrays
 
 
@@ -49,6 +52,11 @@ class Program:
     ) -> None:
         self.compiled, self.inputs, self.outputs, self.traits = compiled, inputs, outputs, traits
         self.backing = backing  # the compiled model points into it
+        self.last = len(compiled.outputs) - 1
+        self.variables = tuple(
+            TensorSpec(name, ElementType(element), None if shape is None else tuple(shape), optional=True)
+            for name, element, shape in traits.variables
+        )
         self.idle: list[Request] = []  # grows to the number of executions that overlap
 
     def blame(self, error: Exception) -> Error:
@@ -56,12 +64,16 @@ class Program:
 
 
 class OpenVinoRun(Run):
-    def __init__(self, program: Program, inputs: Sequence[Array], slots: Sequence[Slot]) -> None:
+    def __init__(self, program: Program, given: Sequence[Array | None], slots: Sequence[Slot]) -> None:
+        inputs = [array for array in given[: len(program.inputs)] if array is not None]
         self._program, self._inputs, self._slots = program, inputs, slots
+        self._carried = list(zip(program.variables, given[len(inputs) :], strict=False))
         self._request: Request | None = None  # while it runs
         self._cancelled, self._lock = False, threading.Lock()
-        pairs = zip(program.inputs, inputs, strict=True)
-        self._narrowed = [(spec, x) for spec, x in pairs if TYPE_NAMES[spec.type] in NARROWED and x.size]
+        pairs = [*zip(program.inputs, inputs, strict=True), *self._carried]
+        self._narrowed = [
+            (spec, x) for spec, x in pairs if TYPE_NAMES[spec.type] in NARROWED and x is not None and x.size
+        ]
         self._placed: list[Array] = []
         if program.traits.in_place:
             places = [slot(spec.fixed_shape or ()) for slot, spec in zip(slots, program.outputs, strict=False)]
@@ -79,7 +91,7 @@ class OpenVinoRun(Run):
             except IndexError:
                 request = Request(program.compiled)
             results = self._execute(request)
-            refusal = int(request.handle.output_tensors[-1].data[0]) if program.traits.inexact else 0
+            refusal = int(request.handle.get_output_tensor(program.last).data[0]) if program.traits.inexact else 0
         except Exception as error:  # the request is dropped
             if self._cancelled:
                 raise Cancelled("the execution was cancelled") from None
@@ -119,17 +131,23 @@ class OpenVinoRun(Run):
                 for index, array in enumerate(placed):
                     handle.set_output_tensor(index, _tensor(array))
             request.bound = self._token
-        for state in request.states:
+        for state in request.states.values():
             state.reset()
+        for spec, value in self._carried:
+            if value is not None:
+                request.states[spec.name].state = ov.Tensor(value)  # a copy, which OpenVINO may keep
         self._request = request
         if self._cancelled:
             raise InterruptedError
         _infer(handle, {}, True, False)
-        return placed or self._collect(handle)
+        results = placed or self._collect(handle)
+        if self._carried:
+            return [*results, *(request.states[s.name].state.data.astype(s.type.dtype) for s, _ in self._carried)]
+        return results
 
     def _collect(self, handle: Any) -> list[Array]:
         """Copies, since another run may have the request next."""
-        parts, results = (tensor.data for tensor in handle.output_tensors), []
+        parts, results = (handle.get_output_tensor(index).data for index in itertools.count()), []
         for index, spec in enumerate(self._program.outputs):
             if spec.type is ElementType.STRING:
                 results.append(strings.join([next(parts) for _ in range(3)]))

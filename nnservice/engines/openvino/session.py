@@ -28,12 +28,13 @@ class OpenVinoSession(Session):
 
     def __init__(self, program: Program, options: Options, blob: SealedFile | None = None) -> None:
         self.inputs, self.outputs, self.precision = tuple(program.inputs), tuple(program.outputs), options.precision
+        self.variables, self.hidden_state = program.variables, program.traits.hidden_state
         self._program, self._options, self._blob = program, options, blob
 
     def bind(
         self, inputs: Sequence[Array | None], outputs: Sequence[Slot], loop_timeout: float = DEFAULT_LOOP_TIMEOUT
     ) -> Run:
-        return OpenVinoRun(self._program, [array for array in inputs if array is not None], outputs)
+        return OpenVinoRun(self._program, inputs, outputs)
 
     def with_threads(self, threads: int) -> Session | None:
         return self._again(replace(self._options, threads=threads)) if device(self._options) == "CPU" else None
@@ -128,6 +129,8 @@ def open_tflite(content: bytes, options: Options, checked: Session) -> Session:
     """`checked` is the content on LiteRT."""
     session = _open(reading.read_tflite(content, checked.inputs, checked.outputs), options)
     session.metadata = checked.metadata
+    if checked.variables or checked.hidden_state:
+        session.variables, session.hidden_state = (), "OpenVINO does not keep a .tflite model's variables; litert does"
     return session
 
 
