@@ -66,6 +66,16 @@ def test_a_constant_beyond_int32_is_not_saturated(client):
             model.run([index + 1])
 
 
+@pytest.mark.parametrize(("operator", "shape"), [("Gather", (2,)), ("GatherElements", (2,)), ("GatherND", (2, 1))])
+def test_an_index_out_of_range_is_the_callers_error(client, operator, shape):
+    table, good = floats(1, 2, 3), np.reshape([2, -3], shape)
+    with client.prepare(model_of(f"y = {operator}(a, b)", [table, good], table[:2]), engine="openvino") as model:
+        for index in 3, -4:
+            with pytest.raises(errors.InvalidArgument, match=f"index of {operator} 'y' is out of range"):
+                model.run([table, np.reshape([0, index], shape)])
+        assert model.run([table, good])["y"].tolist() == [3, 1]
+
+
 def test_guards_reach_into_loops_and_branches_and_survive_the_cache():
     squaring = "s (int64 i, bool go, int64[1] v) => (bool on, int64[1] w) { on = Identity(go) w = Mul(v, v) }"
     branches = (

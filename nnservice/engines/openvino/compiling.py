@@ -7,11 +7,12 @@ from nnservice.engines.interface import Options
 from nnservice.engines.limits import check_size
 from nnservice.engines.onnx.saturation import saturates
 from nnservice.engines.openvino import graph
-from nnservice.engines.openvino.graph import Model
+from nnservice.engines.openvino.graph import Model, Node
 from nnservice.engines.openvino.library import config, core, device, explain, ops, ov
 from nnservice.engines.openvino.reading import Source, spec_of
 from nnservice.engines.openvino.run import Traits
-from nnservice.engines.openvino.workarounds import integers, nan, operations, strings
+from nnservice.engines.openvino.workarounds import indices, integers, nan, operations, strings
+from nnservice.engines.openvino.workarounds.guards import Guards, Refusal
 from nnservice.errors import Unsupported
 
 _CARRIED = ("f32", "f16", "i8", "u8", "i32", "i64")
@@ -34,7 +35,13 @@ def _corrected(source: Source, serial: bool) -> tuple[Model, Traits]:
     model = source.model
     operations.apply(model)
     finite = nan.keep_nan(model)
-    verdict, inexact = integers.add_guards(model)
+    refusals: list[Refusal] = []
+
+    def fill(nodes: list[Node], guards: Guards) -> None:
+        indices.guard(nodes, guards, source.own_format)
+        integers.guard(nodes, guards)
+
+    verdict = Guards(refusals).add(model, fill)
     parameters = [part for parameter in model.get_parameters() for part in strings.parameters(parameter)]
     ports = [part for result in model.get_results() for part in strings.results(result.input_value(0))]
     computed = {graph.key(port) for port in ports if graph.kind(port) not in ("Parameter", "Constant")}
@@ -42,8 +49,8 @@ def _corrected(source: Source, serial: bool) -> tuple[Model, Traits]:
     in_place = fixed and len(computed) == len(ports) == len(source.outputs)
     for result in model.get_results():  # or each output would seem to have a second reader
         result.input_value(0).remove_target_input(result.input(0))
-    results = [ops.result(port) for port in ([*ports, verdict] if inexact else ports)]
-    traits = Traits(in_place, serial, inexact, finite, *_variables(model))
+    results = [ops.result(port) for port in ([*ports, verdict] if refusals else ports)]
+    traits = Traits(in_place, serial, refusals, finite, *_variables(model))
     return ov.Model(results, model.get_sinks(), parameters), traits
 
 

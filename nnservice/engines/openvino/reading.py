@@ -29,6 +29,7 @@ class Source(NamedTuple):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     backing: object = None  # the model points into it
+    own_format: bool = False
 
 
 def read_ir(files: Files) -> Source:
@@ -47,7 +48,7 @@ def parse_ir(files: Files) -> Source:
     except Exception as error:
         context = "OpenVINO refuses the model" + (", whose .bin file was not sent" if weights is None else "")
         raise explain(error, InvalidModel, context) from None
-    return Source(model, (), (), weights)
+    return Source(model, (), (), weights, own_format=True)
 
 
 def read_tflite(content: bytes, inputs: tuple[TensorSpec, ...], outputs: tuple[TensorSpec, ...]) -> Source:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnservice.engines.interface import Run, Slot
-from nnservice.engines.limits import run_failure
+from nnservice.engines.limits import BAD_INPUTS, run_failure
 from nnservice.engines.openvino.library import TYPE_NAMES, message, ov
 from nnservice.engines.openvino.workarounds import strings
 from nnservice.engines.openvino.workarounds.integers import INT32, NARROWED
-from nnservice.errors import Cancelled, Error, Unsupported
+from nnservice.errors import Cancelled, Error, InvalidArgument, Unsupported
 from nnservice.model.signature import TensorSpec
 from nnservice.numerics.elements import Array, ElementType
 
@@ -24,7 +24,7 @@ class Traits(NamedTuple):
 
     in_place: bool  # each output is a node's result, appears once, and has a fixed shape
     serial: bool  # executions take turns on one stream
-    inexact: Sequence[str]  # if there are any, the last output is 0, or the number of the one that applies
+    refusals: Sequence[tuple[str, bool]]  # `guards.Refusal`s; with any, the last output says which applies
     finite: Sequence[tuple[int, bool, str]]  # `nan.InputCheck`s
     variables: Sequence[tuple[str, int, Sequence[int | str] | None]]  # the name, type and shape of each
     hidden_state: str
@@ -91,7 +91,7 @@ class OpenVinoRun(Run):
             except IndexError:
                 request = Request(program.compiled)
             results = self._execute(request)
-            refusal = int(request.handle.get_output_tensor(program.last).data[0]) if program.traits.inexact else 0
+            refusal = int(request.handle.get_output_tensor(program.last).data[0]) if program.traits.refusals else 0
         except Exception as error:  # the request is dropped
             if self._cancelled:
                 raise Cancelled("the execution was cancelled") from None
@@ -101,7 +101,8 @@ class OpenVinoRun(Run):
         if not self._cancelled:
             program.idle.append(request)
         if refusal:
-            raise Unsupported(program.traits.inexact[refusal - 1])
+            text, invalid = program.traits.refusals[refusal - 1]
+            raise InvalidArgument(f"{BAD_INPUTS}: {text}") if invalid else Unsupported(text)
         return results
 
     def cancel(self) -> None:

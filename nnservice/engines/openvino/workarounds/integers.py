@@ -3,7 +3,7 @@
 OpenVINO holds 64-bit and unsigned 32-bit integers as int32, computes most operations in float32, and saturates 8-bit
 arithmetic: 123456789 % 1000 gives 792. Small numbers come out right. So every integer tensor gets a range from its
 type, its constants and the operations before it. Where that does not prove an operation exact, a guard in the graph
-looks at the values as they pass, and one more output of the model tells which guard they broke.
+looks at the values as they pass.
 """
 
 import math
@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nnservice.engines.openvino import graph
-from nnservice.engines.openvino.graph import MOVES, Model, Node, Port, key, type_name
+from nnservice.engines.openvino.graph import MOVES, Node, Port, key, type_name
 from nnservice.engines.openvino.library import ops, ov
+from nnservice.engines.openvino.workarounds.guards import Guards, Refusal
 
 
 class Range(NamedTuple):
@@ -59,10 +60,10 @@ _NO_LARGER = ("Relu", "Clamp", "Pad", "ReduceMax", "ReduceMin", "MaxPool", "TopK
 _DIVIDING = ("Divide", "Mod", "FloorMod")
 
 
-def add_guards(model: Model) -> tuple[Port | None, list[str]]:
-    """A float32[1] that is 0 if all was exact, or else the number, from 1, of the refusal to give."""
-    refusals: list[str] = []
-    return _Guards(model, refusals).verdict(), refusals
+def guard(nodes: list[Node], guards: Guards) -> None:
+    analysis = _Analysis(nodes, guards)
+    for node in nodes:
+        analysis.visit(node)
 
 
 def _is_integer(port: Port) -> bool:
@@ -86,35 +87,18 @@ def _hull(ranges: Iterable[Range]) -> Range:
     return Range(min(lows), max(highs))
 
 
-class _Guards:
-    """Those of one graph: the model's, or a body of If or Loop."""
-
-    def __init__(self, model: Model, refusals: list[str]) -> None:
-        self._refusals = refusals
+class _Analysis:
+    def __init__(self, nodes: list[Node], guards: Guards) -> None:
+        self._guards, self._sizes = guards, _size_arithmetic(nodes)
         self._ranges: dict[tuple[int, int], Range] = {}
         self._watched: dict[tuple[int, int], Range] = {}
-        self._guards: list[tuple[Port, float, int]] = []  # a largest value, its limit, and the refusal's number
-        self._inner: list[Port] = []  # the verdicts of bodies
-        nodes = model.get_ordered_ops()
-        self._sizes = _size_arithmetic(nodes)
-        for node in nodes:
-            self._visit(node)
-
-    def verdict(self) -> Port | None:
-        parts = list(self._inner)
-        if self._guards:
-            largest, limits, numbers = zip(*self._guards, strict=True)
-            broken = ops.greater(ops.concat(list(largest), 0), np.float32(limits))
-            parts.append(ops.select(broken, np.float32(numbers), np.float32(0)).output(0))
-        return _largest(ops.concat([graph.to_float(graph.integers(0)), *parts], 0)) if parts else None
 
     def _range(self, port: Port) -> Range:
         return self._ranges.get(key(port)) or _held(port)
 
-    def _visit(self, node: Node) -> None:
+    def visit(self, node: Node) -> None:
         name, inputs = node.get_type_name(), node.input_values()
-        if bodies := graph.bodies(node):
-            self._visit_bodies(node, bodies)
+        bodies = graph.bodies(node)
         if bodies or name in ("Result", "Assign", "Convert", *_COMPARISONS):
             # A constant beyond int32 is saturated. That serves as the end of a slice, or in comparing with an input.
             large = [port for port in inputs if type_name(port) in NARROWED and not self._range(port).within(INT32)]
@@ -201,39 +185,17 @@ class _Guards:
             ranges.append(found.clipped(_FLOAT32))
         return ranges
 
-    def _watch(self, node: Node, port: Port, allowed: Range, verb: str = "", found: Range | None = None) -> None:
+    def _watch(self, node: Node, port: Port, allowed: Range, verb: str = "compute", found: Range | None = None) -> None:
         """Refuse executions in which the port has a value outside `allowed`."""
         found = found or self._range(port)
         if found.within(allowed) or self._watched.get(key(port), _ANY).within(allowed):
             return
         self._watched[key(port)] = allowed
-        self._refusals.append(
-            f"OpenVINO cannot {verb or 'compute'} {graph.label(node)} exactly on these inputs: it needs "
-            f"{node.get_output_element_type(0).get_type_name()} values beyond {allowed.low:.0f} to {allowed.high:.0f}"
+        text = (
+            f"OpenVINO cannot {verb} {graph.label(node)} exactly on these inputs: it needs "
+            f"{type_name(node.output(0))} values beyond {allowed.low:.0f} to {allowed.high:.0f}"
         )
-        values = graph.to_float(port)
-        if allowed.low == -allowed.high:
-            sides = [(ops.abs(values), allowed.high)]
-        else:
-            sides = [(values, allowed.high), (ops.negative(values), -allowed.low)]
-        self._guards += [(_largest(side), limit, len(self._refusals)) for side, limit in sides]
-
-    def _visit_bodies(self, node: Node, bodies: list[Model]) -> None:
-        verdicts = [_Guards(body, self._refusals).verdict() for body in bodies]
-        if all(verdict is None for verdict in verdicts):
-            return
-        results = [ops.result(ops.constant(np.float32([0])) if found is None else found) for found in verdicts]
-        for body, result in zip(bodies, results, strict=True):
-            body.add_results([result])
-        if node.get_type_name() == "If":
-            self._inner.append(node.set_output(*results))
-        else:
-            self._inner.append(node.get_concatenated_slices(results[0].output(0), 0, 1, 1, -1, 0))
-
-
-def _largest(values: Port) -> Port:
-    flat = ops.reshape(values, graph.integers(-1), False)
-    return ops.reduce_max(flat, graph.integers(0), True).output(0)
+        self._guards.require(port, *allowed, Refusal(text))
 
 
 def _makes_floats(node: Node) -> bool:
