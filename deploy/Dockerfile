@@ -6,11 +6,11 @@ ARG BASE=python:3.12-slim
 FROM ${BASE} AS build
 # More engines: openvino, litert or all.
 ARG EXTRAS=""
-COPY pyproject.toml README.md LICENSE /src/
+COPY pyproject.toml constraints.txt README.md LICENSE /src/
 COPY nnservice /src/nnservice
 # pip compiles as it installs, which matters: on a read-only root, Python would otherwise do so at every start.
 RUN python3 -m venv /opt/nnservice \
- && /opt/nnservice/bin/pip install --no-cache-dir "/src${EXTRAS:+[$EXTRAS]}" \
+ && /opt/nnservice/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src${EXTRAS:+[$EXTRAS]}" \
  && /opt/nnservice/bin/pip uninstall --yes pip setuptools
 
 FROM ${BASE}

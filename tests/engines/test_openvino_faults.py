@@ -71,9 +71,18 @@ def test_an_index_out_of_range_is_the_callers_error(client, operator, shape):
     table, good = floats(1, 2, 3), np.reshape([2, -3], shape)
     with client.prepare(model_of(f"y = {operator}(a, b)", [table, good], table[:2]), engine="openvino") as model:
         for index in 3, -4:
-            with pytest.raises(errors.InvalidArgument, match=f"index of {operator} 'y' is out of range"):
+            with pytest.raises(errors.InvalidArgument, match=operator):
                 model.run([table, np.reshape([0, index], shape)])
         assert model.run([table, good])["y"].tolist() == [3, 1]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_failure_inside_a_small_model_is_reported(threads):
+    inputs = [floats(1, 2, 3), np.array([7]), floats(9)]
+    session = load(model_of("y = ScatterElements(a, b, c)", inputs, inputs[0]), engine="openvino", threads=threads)
+    for each in session, open_compiled(session.export(), Options(threads=threads)):
+        with pytest.raises(errors.InvalidArgument, match="Scatter"):
+            each.run(inputs)
 
 
 def test_guards_reach_into_loops_and_branches_and_survive_the_cache():

@@ -38,7 +38,8 @@ def _corrected(source: Source, serial: bool) -> tuple[Model, Traits]:
     refusals: list[Refusal] = []
 
     def fill(nodes: list[Node], guards: Guards) -> None:
-        indices.guard(nodes, guards, source.own_format)
+        if not source.own_format:
+            indices.guard(nodes, guards)
         integers.guard(nodes, guards)
 
     verdict = Guards(refusals).add(model, fill)

@@ -63,7 +63,9 @@ def config(options: Options, serial: bool) -> dict[str, Any]:
         "INFERENCE_PRECISION_HINT": precision,
         "KV_CACHE_PRECISION": precision,
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
-        "NUM_STREAMS": str(streams),
+        # With one stream of one thread, OpenVINO swallows every failure and leaves the outputs unwritten. With no
+        # stream it runs on the calling thread just the same, and reports them.
+        "NUM_STREAMS": str(streams if streams * options.threads > 1 else 0),
         "INFERENCE_NUM_THREADS": streams * options.threads,
         "CPU_RUNTIME_CACHE_CAPACITY": str(_KERNELS_KEPT),
         "ENABLE_HYPER_THREADING": True,
