@@ -15,7 +15,7 @@ _OUT_OF_MEMORY = re.compile(
 )
 _ABOUT_INPUTS = re.compile(
     r"shape|dimension|\bdims?\b|\brank\b|broadcast|\baxis|\baxes|\bindex|indices|out of (?:data )?(?:range|bounds)"
-    r"|\bsizes?\b|length|channels|by zero|negative|\bempty|must be|should (?:be|not)|mismatch|not aligned"
+    r"|\bsizes?\b|length|channels|by zero|negative|\bempty|must be|should (?:be|not)|mismatch|not aligned|requires"
     r"|\bsto(?:d|f|u?ll)\b|could not convert string|invalid literal",
     re.IGNORECASE,
 )

@@ -104,7 +104,9 @@ def _difference(g, actual):
                 for index, (got, want, other) in enumerate(zip(actual, expected, g.jittered(), strict=True)):
                     slack = 4 * abs(other.astype(float) - want.astype(float))
                     excused = (slack > 0) & (abs(got.astype(float) - want.astype(float)) <= slack)
-                    wrong[index] = wrong[index] & ~excused & ~(np.isnan(slack) & np.isfinite(want))
+                    # A pole, as in 1 / x near 0, may turn the last places into infinity or NaN.
+                    excused |= np.isfinite(want) & (np.isnan(slack) | (~np.isfinite(got) & (slack > abs(want))))
+                    wrong[index] = wrong[index] & ~excused
     pairs = zip(actual, expected, wrong, strict=True)
     return next((f"{got[at][:3]} for {want[at][:3]}" for got, want, at in pairs if at.any()), "")
 

@@ -80,9 +80,16 @@ lower = 'y = StringNormalizer<case_change_action="LOWER">(x)'
 fault("missing_locale", lower, ["cat", "été"], given={"x": np.array(["Cat", "ÉTÉ"], object)})
 pool = 'y = AveragePool<kernel_shape=[2], dilations=[2], auto_pad="SAME_UPPER">(x)'
 fault("dilated_average", pool, [[[2, 2, 3, 3]]], engine="reference", given={"x": floats([[1, 2, 3, 4]])})
+row, SAME = {"x": floats([[1, 2, 3, 4]])}, 'kernel_shape=[2], dilations=[2], auto_pad="SAME_UPPER"'
+fault("dilated_same", f"y = Conv<{SAME}>(x, w)", [[[2, 4, 6, 3]]], given=row, w=floats([[1, 1]]))
+fault("dilated_same", f"c = Conv(x, w) y = MaxPool<{SAME}>(c)", [[[2, 3, 4, 3]]], given=row, w=floats([[1]]))
+strided = f"y = Conv<{SAME}, strides=[2]>(x, w)"
+fault("dilated_same_with_strides", strided, [[[4, 3]]], engine="reference", given=row, w=floats([[1, 1]]))
+add = 'y = ScatterElements<reduction="add">(x, at, x)'
+fault("scatter_in_float16", add, [4, 2], given={"x": np.float16([1, 2])}, at=[0, 0])
 one = np.ones((1,) * 6, f32)
 unpool = "y = MaxUnpool<kernel_shape=[1,1,1,2]>(x, at)"
-fault("unpool_of_high_rank", unpool, one * [0, 1], engine="reference", given={"x": one}, at=one.astype(int))
+fault("pool_of_high_rank", unpool, one * [0, 1], engine="reference", given={"x": one}, at=one.astype(int))
 fault(
     "zero_point_per_channel",
     'y = ConvInteger(x, w, "", zeros)',

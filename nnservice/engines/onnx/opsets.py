@@ -8,7 +8,7 @@ import onnx
 from onnx import ModelProto, TensorProto
 
 from nnservice.engines.onnx.checks import DEFAULT_DOMAIN, opset_of, validate
-from nnservice.engines.onnx.editing import Replacement, Restate, restated
+from nnservice.engines.onnx.editing import Replacement, Restate, inlined, restated
 from nnservice.engines.onnx.model import OnnxModel
 from nnservice.engines.onnx.scope import attribute, operand
 from nnservice.errors import Unsupported
@@ -24,6 +24,7 @@ def upgraded(model: OnnxModel) -> OnnxModel:
     if not 0 < opset_of(model.proto) < TARGET:
         return model
     validate(model.proto)
+    model = inlined(model)
     proto = ModelProto()
     proto.CopyFrom(restated(model, _upgrade, "opset").proto)
     for entry in proto.opset_import:

@@ -23,7 +23,8 @@ _CPU = ort.OrtDevice(ort.OrtDevice.cpu(), ort.OrtDevice.default_memory(), 0)
 # Its messages begin with a status, and name a source line and the C++ function around it.
 _STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from /proc/\S+ failed:")
 _SOURCE_LINE = re.compile(
-    r"(?:/\S+/)?\w+\.(?:cc|h|cpp):\d+ (?:[^(\n]*\((?:[^()]|\([^()]*\))*\)(?: const)?|\w+)(?: \[with [^]]*\])? ?"
+    r"/\S+/\w+\.(?:cc|h|cpp):\d+ [^(\n]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^]]*\])? ?"
+    r"|(?:/\S+/)?\w+\.(?:cc|h|cpp):\d+ \w+(?:\(\))? ?"
 )
 # What it says when an output's true shape is not that of the array bound to it.
 _NOT_AS_BOUND = re.compile(r"shape verification failed|Shape mismatch attempting to re-use buffer|pre-?allocated", re.I)

@@ -29,10 +29,14 @@ def mended(model: OnnxModel) -> Mended:
             if isinstance(entry, Restatement):
                 if not new.nodes:
                     entry.restate(new)
+                if len(new.nodes) == 1:  # only attributes changed, and later entries may still apply
+                    new.node = new.finish().pop()
             elif isinstance(entry, Gap):
                 gaps.append(entry.applies(node, scope))
             elif not disabled.issuperset(entry.optimizers) and entry.applies(node, scope):
                 disabled.update(entry.optimizers)
+        if new.node is not node and not new.nodes:
+            new.again()
 
     model = restated(model, restate, "workaround")
     if gap := next(filter(None, gaps), None):

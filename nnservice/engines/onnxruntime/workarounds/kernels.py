@@ -38,6 +38,13 @@ def sign_of_nan(new: Replacement) -> None:
         new.op("Where", new.op("IsNaN", x), x, new.again())
 
 
+@restates("ScatterElements", "ScatterND")
+def scatter_in_float16(new: Replacement) -> None:
+    """With reduction="add", float16 loads, and fails when it runs."""
+    if attribute(new.node, "reduction") in (b"add", b"mul"):
+        _widen(new, TensorProto.FLOAT16, TensorProto.FLOAT)
+
+
 @restates("StringNormalizer")
 def missing_locale(new: Replacement) -> None:
     """Its default locale is missing from most containers. C.UTF-8 is not, and has the same letter cases."""
@@ -45,21 +52,48 @@ def missing_locale(new: Replacement) -> None:
         new.again(locale="C.UTF-8")
 
 
+def _is_dilated_and_same(node: NodeProto) -> bool:
+    return max(attribute(node, "dilations") or [1]) > 1 and attribute(node, "auto_pad", b"").startswith(b"SAME")
+
+
+def _fixed_padding(node: NodeProto, scope: Scope) -> list[int] | None:
+    """What SAME stands for where the strides are 1, and so it does not depend on the input's size."""
+    kernel = attribute(node, "kernel_shape") or (scope.shape(operand(node, 1)) or ())[2:]
+    if not kernel or None in kernel or max(attribute(node, "strides") or [1]) > 1:
+        return None
+    totals = [(extent - 1) * step for extent, step in zip(kernel, attribute(node, "dilations"), strict=True)]
+    before = [(total + (attribute(node, "auto_pad") == b"SAME_LOWER")) // 2 for total in totals]
+    return before + [total - each for total, each in zip(totals, before, strict=True)]
+
+
+@restates("Conv", "MaxPool")
+def dilated_same(new: Replacement) -> None:
+    """With dilations of 2 and SAME padding, a Conv fails when it runs, and a MaxPool's result is too short."""
+    if _is_dilated_and_same(new.node) and (pads := _fixed_padding(new.node, new.scope)):
+        new.again(without=["auto_pad"], pads=pads)
+
+
+@avoids("Conv", "MaxPool")
+def dilated_same_with_strides(node: NodeProto, scope: Scope) -> str:
+    """The same with strides of 2, where the padding depends on the input's size."""
+    wrong = _is_dilated_and_same(node) and not _fixed_padding(node, scope)
+    return f"a dilated and strided {node.op_type} with SAME padding" if wrong else ""
+
+
 @avoids("AveragePool")
 def dilated_average(node: NodeProto, scope: Scope) -> str:
     """[1, 2, 3, 4] with a kernel of 2, dilations of 2 and SAME padding does not give [2, 2, 3, 3]."""
-    if max(attribute(node, "dilations") or [1]) == 1:
-        return ""
-    if attribute(node, "auto_pad", b"").startswith(b"SAME"):
+    if _is_dilated_and_same(node):
         return "a dilated AveragePool with SAME padding"
     padded = attribute(node, "ceil_mode") and attribute(node, "count_include_pad")
+    padded = padded and max(attribute(node, "dilations") or [1]) > 1
     return "a dilated AveragePool with ceil_mode and count_include_pad" if padded else ""
 
 
-@avoids("MaxUnpool")
-def unpool_of_high_rank(node: NodeProto, scope: Scope) -> str:
+@avoids("AveragePool", "LpPool", "MaxPool", "MaxUnpool")
+def pool_of_high_rank(node: NodeProto, scope: Scope) -> str:
     """A kernel of four dimensions loads, and fails when it runs."""
-    return "a MaxUnpool of over three dimensions" if len(attribute(node, "kernel_shape", ())) > 3 else ""
+    return f"{node.op_type} in over three dimensions" if len(attribute(node, "kernel_shape", ())) > 3 else ""
 
 
 @avoids("ConvInteger")
