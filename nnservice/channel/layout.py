@@ -83,7 +83,7 @@ class Layout:
         """Show the outputs as `result` describes them."""
         self.reply = b""
         """A reply with these bytes again needs no `accept`."""
-        self.result, self.insufficient = result, result.HasField("error")
+        self.result, self.insufficient, self.sleeps = result, result.HasField("error"), result.took_every_core
         self.outputs = [
             None if memory is None else memory[: output.length]
             for memory, output in zip(self._outputs.memories, result.outputs, strict=False)
@@ -100,6 +100,16 @@ class Layout:
     def output_sizes(self) -> list[int]:
         """What the last result took, with some to spare for the next."""
         return [output.length + min(output.length // 8, 16 << 20) for output in self.result.outputs]
+
+    def take_outputs(self) -> tuple[Block, list[int]]:
+        """The outputs' block, which `free` then leaves to the caller, and where each output lies in it."""
+        block, self._outputs.block = self._outputs.block, None
+        assert block is not None
+        return block, [argument.offset - block.offset for argument in self._outputs.arguments]
+
+    def with_doorbell(self, doorbell: bytes) -> bytes:
+        """`message` with a serialised `doorbell` field, in the order of fields by which a worker knows it again."""
+        return self._arguments + doorbell + self.message[len(self._arguments) :]
 
     def free(self) -> None:
         self._inputs.free(self._staging)
@@ -130,11 +140,10 @@ class Layout:
         old.free(self._staging)
         self.output_arguments = self._outputs.arguments
         self.size = self._inputs.size + self._outputs.size
-        self.message = pb.Execution(
-            inputs=map(Argument.pack, self._inputs.arguments),
-            outputs=map(Argument.pack, self._outputs.arguments),
-            keep_results=bool(self._outputs.size),
+        self._arguments = pb.Execution(
+            inputs=map(Argument.pack, self._inputs.arguments), outputs=map(Argument.pack, self._outputs.arguments)
         ).SerializeToString()
+        self.message = self._arguments + pb.Execution(keep_results=bool(self._outputs.size)).SerializeToString()
         if len(self.message) > _LARGEST_MESSAGE:
             raise ResourceExhausted(f"{len(self.inputs) + len(self._wanted)} arguments do not fit in one request")
         self.expect(pb.Result())

@@ -1,16 +1,18 @@
 """Request plans: what has been checked and laid out for one set of names, types and shapes, and the cache of them."""
 
+import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 from nnservice.channel.layout import Arguments, Layout
 from nnservice.channel.staging import Staging
+from nnservice.channel.wire import STAGED
 
 SWEEP_SECONDS = 3.0
 """How often a process sweeps its plans and then its staging. What it stops using is gone after three sweeps."""
 
-_LARGEST_KEPT = 4 << 20  # a larger layout is made anew each time, so that other shapes can use its memory
+LARGEST_KEPT = 4 << 20  # a larger layout is made anew each time, so that other shapes can use its memory
 _BUDGET = 128 << 20
 _OBJECTS = 8 << 10  # what a plan or a layout weighs in Python objects
 
@@ -25,6 +27,14 @@ class RequestPlan:
         self._weight = 0
         self._used = True
 
+    @functools.cached_property
+    def size(self) -> int:
+        """About how much staging memory a layout takes, before any output has grown."""
+        sizes = zip(
+            (*self.inputs, *self.outputs), (*(each.length for each in self.inputs), *self._output_sizes), strict=True
+        )
+        return sum(size for argument, size in sizes if argument.pool == STAGED)
+
     def take(self) -> Layout:
         """A layout of the caller's own until `give_back`. Raises NeedsPool."""
         self._used = True
@@ -32,18 +42,18 @@ class RequestPlan:
             return self._idle.pop()
         except IndexError:
             layout = Layout(self.staging, self.inputs, self.outputs, self._output_sizes)
-        if (cache := self._cache) is not None and layout.size <= _LARGEST_KEPT:
+        if (cache := self._cache) is not None and layout.size <= LARGEST_KEPT:
             cache._weigh(self, _OBJECTS + layout.size)
         return layout
 
     def give_back(self, layout: Layout) -> None:
         """Call it only when the worker can no longer write the layout's outputs."""
-        if layout.size <= _LARGEST_KEPT:
+        if layout.size <= LARGEST_KEPT:
             self._idle.append(layout)
             if self._cache is None:  # checked last, since another thread may be evicting this plan
                 self._free_idle()
         else:
-            if layout.result.outputs:
+            if layout.result.outputs and sum(layout.output_sizes()) < sum(self._output_sizes):
                 self._output_sizes = layout.output_sizes()
             layout.free()
 
@@ -51,7 +61,7 @@ class RequestPlan:
         """After `layout.accept` has returned False. Raises NeedsPool."""
         self._output_sizes, before = layout.output_sizes(), layout.size
         layout.grow()
-        if (cache := self._cache) is not None and layout.size <= _LARGEST_KEPT:
+        if (cache := self._cache) is not None and layout.size <= LARGEST_KEPT:
             cache._weigh(self, layout.size - before)
 
     def _free_idle(self) -> None:
@@ -69,6 +79,10 @@ class PlanCache(Generic[P]):
     """One for each process, safe across threads. It is bounded by weight, and the oldest plan makes way."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget everything without touching it, as a forked child must."""
         self._lock = threading.RLock()
         self._plans: dict[Hashable, P] = {}
         self.get = self._plans.get

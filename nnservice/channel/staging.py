@@ -60,6 +60,11 @@ class Staging:
             size = len(block.memory)
             (self._small[size] if size <= _LARGEST_SHARED_BLOCK else self._large).append(block)
 
+    def give_up(self, block: Block) -> None:
+        """Never use a large block again. The next sweep names its pool."""
+        with self._lock:
+            block.pool.blocks_in_use, block.pool.used_since_sweep = 0, False
+
     def add(self, need: NeedsPool, pool: int, memory: memoryview) -> None:
         with self._lock:
             self._pools.append(added := _Pool(pool, memory))

@@ -4,9 +4,6 @@ import re
 import sys
 from typing import NamedTuple
 
-from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.message import Message
-
 from nnservice import errors
 from nnservice.numerics.elements import ByteOrder, ElementType, Shape
 from nnservice.v1 import execution_pb2 as pb
@@ -29,15 +26,6 @@ _KINDS: dict[type, str] = {
 } | {errors.Error: "KIND_UNSPECIFIED"}
 _CLASSES = {pb.Error.Kind.Value(name): kind for kind, name in _KINDS.items()}
 _ORDERS: dict[int, ByteOrder] = {0: sys.byteorder, 1: "little", 2: "big"}
-
-
-def call_kind(method: MethodDescriptor) -> str:
-    """As grpcio names it, from `unary_unary` to `stream_stream`."""
-    return "_".join("stream" if streams else "unary" for streams in (method.client_streaming, method.server_streaming))
-
-
-def serialize(message: Message | bytes) -> bytes:
-    return message if isinstance(message, bytes) else message.SerializeToString()
 
 
 def pack_error(error: BaseException) -> pb.Error:

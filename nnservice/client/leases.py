@@ -1,92 +1,127 @@
-"""The two ways in which this client holds a lease: on the side socket, or in a gRPC call that stays open."""
+"""The two ways in which a client holds a lease: on the side socket, or in a gRPC call that stays open."""
 
+import asyncio
 import select
 import socket
-import threading
+from collections import deque
 from collections.abc import Sequence
 
 from nnservice.channel import packets
-from nnservice.channel.burst import time_left
-from nnservice.channel.wire import SIDE_SUFFIX, unpack_error
+from nnservice.channel.wire import SIDE_SUFFIX, pack_error, unpack_error
+from nnservice.client import background
 from nnservice.client.stub import Stub
-from nnservice.errors import PermissionDenied, Unavailable
-from nnservice.memory import fences
+from nnservice.errors import Error, PermissionDenied, ResourceExhausted, Unavailable
 from nnservice.v1 import service_pb2
 from nnservice.v1 import side_pb2 as pb
 
+_Reply = tuple[pb.SideReply, socket.socket | None]
+
 
 class SideLease:
-    def __init__(self, path: str, patience: float) -> None:
-        self._lock = threading.Lock()
+    """Requests go one at a time, because the daemon hangs up on a client that lets replies pile up."""
+
+    token = ""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._unanswered = 1
+        background.sockets.add(self._socket)
+        self._queue = deque[tuple[pb.SideRequest, Sequence[int], asyncio.Future[_Reply]]]()
+        self._awaited: asyncio.Future[_Reply] | None = None
+        self.alive = True
+
+    async def open(self, path: str) -> None:
         try:
-            self._socket.settimeout(patience)
+            self._socket.setblocking(False)
             self._socket.connect(path + SIDE_SUFFIX)
-            self.token = self._take_reply()[0].lease.token
-            self._socket.settimeout(None)
-        except BaseException as error:
-            self._socket.close()
-            if isinstance(error, PermissionError):
-                raise PermissionDenied(f"this user may not open {path + SIDE_SUFFIX!r}; join its group") from None
-            if isinstance(error, OSError):
-                raise Unavailable(error.strerror or str(error)) from None
-            raise
+        except PermissionError:
+            raise PermissionDenied(f"this user may not open {path + SIDE_SUFFIX!r}; join its group") from None
+        except OSError as error:
+            raise Unavailable(error.strerror or str(error)) from None
+        self._loop.add_reader(self._socket.fileno(), self._read)
+        self._awaited = self._loop.create_future()
+        self.token = _checked(await self._awaited)[0].lease.token
 
-    @property
-    def alive(self) -> bool:
-        if self._socket.fileno() < 0:
-            return False
-        poller = select.poll()
-        poller.register(self._socket, select.POLLRDHUP)
-        return not poller.poll(0)
+    async def call(self, request: pb.SideRequest, fds: Sequence[int] = ()) -> socket.socket | None:
+        """The channel that came with the reply, if any."""
+        return _checked(await self.post(request, fds))[1]
 
-    def call(self, request: pb.SideRequest, fds: Sequence[int] = (), deadline: float | None = None) -> list[int]:
-        """The descriptors that came with the reply."""
-        with self._lock:
-            try:
-                packets.send(self._socket, request, fds)
-                self._unanswered += 1
-                while True:
-                    while not fences.has_ended(self._socket.fileno(), time_left(deadline)):
-                        pass
-                    if self._unanswered == 1:
-                        return self._take_reply()[1]
-                    # A deadline or a KeyboardInterrupt left this one behind.
-                    packets.close_all(packets.receive_packet(self._socket)[1])
-                    self._unanswered -= 1
-            except OSError as error:
-                raise Unavailable(error.strerror or str(error)) from None
+    def post(self, request: pb.SideRequest, fds: Sequence[int] = ()) -> asyncio.Future[_Reply]:
+        self._queue.append((request, fds, reply := self._loop.create_future()))
+        self._send_next()
+        return reply
 
     def close(self) -> None:
-        self._socket.close()
+        if self.alive:
+            self.alive = False
+            self._loop.remove_reader(self._socket.fileno())
+            self._socket.close()
+            self._answer(_failed(Unavailable("the daemon closed its side socket")))
 
-    def _take_reply(self) -> tuple[pb.SideReply, list[int]]:
+    def _send_next(self) -> None:
+        while self._queue and not self._awaited:
+            request, fds, reply = self._queue.popleft()
+            if reply.cancelled():  # its descriptors may be closed by now
+                continue
+            if not self.alive:
+                reply.set_result(_failed(Unavailable("the daemon closed its side socket")))
+                continue
+            self._awaited = reply
+            try:
+                packets.send(self._socket, request, fds)
+            except OSError:
+                self.close()
+
+    def _read(self) -> None:
         try:
             reply, fds = packets.receive(self._socket, pb.SideReply)
+        except BlockingIOError:
+            return
         except OSError:
-            self._unanswered = 0
-            raise
-        self._unanswered -= 1
-        if reply.HasField("error"):
-            raise unpack_error(reply.error)
-        return reply, fds
+            poller = select.poll()
+            poller.register(self._socket, select.POLLRDHUP)
+            if poller.poll(0):
+                self.close()
+            else:  # the kernel dropped the reply's descriptor
+                self._answer(_failed(ResourceExhausted("cannot open a channel: Too many open files")))
+            return
+        if channel := packets.adopt(fds[0]) if fds else None:
+            background.sockets.add(channel)
+        self._answer((reply, channel))
+
+    def _answer(self, reply: _Reply) -> None:
+        awaited, self._awaited = self._awaited, None
+        if awaited and not awaited.done():
+            awaited.set_result(reply)
+        elif reply[1]:
+            reply[1].close()
+        self._send_next()
+
+
+def _failed(error: Error) -> _Reply:
+    return pb.SideReply(error=pack_error(error)), None
+
+
+def _checked(reply: _Reply) -> _Reply:
+    if reply[0].HasField("error"):
+        raise unpack_error(reply[0].error)
+    return reply
 
 
 class HeldLease:
-    def __init__(self, stub: Stub, patience: float) -> None:
-        self._call = stub.methods["HoldLease"](service_pb2.Empty(), metadata=stub.metadata())
-        # The call cannot have a deadline, but its first answer must.
-        timer = threading.Timer(patience, self._call.cancel)
-        timer.start()
-        try:
-            self.token: str = next(self._call).token
-        finally:
-            timer.cancel()
+    """No thread reads its call after the first answer, so it counts as alive until no replica is found to know it."""
 
-    @property
-    def alive(self) -> bool:
-        return not self._call.done()
+    token = ""
+    alive = True
+
+    def __init__(self, stub: Stub) -> None:
+        self._call = stub.hold("HoldLease")
+
+    async def open(self) -> None:
+        if not (answer := await background.in_thread(self._call.first_reply, stop=self.close)):
+            raise Unavailable("the daemon ended the lease")
+        self.token = service_pb2.Lease.FromString(answer).token
 
     def close(self) -> None:
-        self._call.cancel()
+        self.alive = False
+        self._call.close()

@@ -1,8 +1,8 @@
 """Whatever goes wrong in a call to the client is raised as one of our errors."""
 
-import functools
-from collections.abc import Callable
-from typing import NoReturn, ParamSpec, TypeVar
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
 
 from nnservice.errors import InvalidArgument, ResourceExhausted
 from nnservice.memory.pool import storage_error
@@ -11,24 +11,30 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 FOREIGN = (TypeError, AttributeError, OverflowError, MemoryError, OSError)
+"""What Python raises for an argument of the wrong kind, or when a resource runs out."""
 
 
-def reraise(call: str, error: BaseException) -> NoReturn:
+def as_our_error(call: str, error: Exception) -> Exception:
+    translated: Exception
     if isinstance(error, MemoryError):
-        raise ResourceExhausted(f"{call} ran out of memory") from error
-    if not isinstance(error, OSError):
-        raise InvalidArgument(f"an argument of {call} is of the wrong kind: {error}") from error
-    if error.errno is None:  # the program's own, such as a TimeoutError from a signal handler
-        raise error
-    raise storage_error(call, error) from error
+        translated = ResourceExhausted(f"`{call}` ran out of memory")
+    elif not isinstance(error, OSError):
+        translated = InvalidArgument(f"an argument of `{call}` is of the wrong kind: {error}")
+    elif error.errno is None:  # the program's own, such as a TimeoutError from a signal handler
+        return error
+    else:
+        translated = storage_error(f"complete `{call}`", error)
+    translated.__cause__ = error
+    return translated
+
+
+@contextlib.contextmanager
+def translated(call: str) -> Iterator[None]:
+    try:
+        yield
+    except FOREIGN as error:
+        raise as_our_error(call, error)  # noqa: B904
 
 
 def guarded(method: Callable[P, T]) -> Callable[P, T]:
-    @functools.wraps(method)
-    def call(*args: P.args, **options: P.kwargs) -> T:
-        try:
-            return method(*args, **options)
-        except FOREIGN as error:
-            reraise(method.__qualname__, error)
-
-    return call
+    return translated(method.__name__)(method)

@@ -1,131 +1,113 @@
 """A prepared model: the handle through which a client executes it."""
 
-import contextlib
-import math
+import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from nnservice.channel.burst import DEFAULT_OPTIONS, RunOptions
-from nnservice.channel.cancellation import Cancellation
-from nnservice.client import remote
-from nnservice.client.arguments import Conversions, Inputs, Outputs, Request
-from nnservice.client.execution import CopiedExecution, Execution, SharedExecution
+from nnservice.channel.burst import MAX_ATTEMPTS
+from nnservice.channel.options import RunOptions
+from nnservice.client import background
+from nnservice.client.arguments import Conversions, Inputs, Outputs, own_copies
+from nnservice.client.execution import Execution
+from nnservice.client.handle import Closing, Handle
 from nnservice.client.local import LocalRunner
-from nnservice.client.misuse import FOREIGN, guarded, reraise
-from nnservice.client.pools import Handle
+from nnservice.client.misuse import FOREIGN, as_our_error, guarded
+from nnservice.client.options import Metadata, Result, Timing, run_options
+from nnservice.client.reference import ModelRef
 from nnservice.client.remote import RemoteRunner
-from nnservice.client.subject import Replaced, Subject
-from nnservice.client.terms import Timing, terms_of
-from nnservice.errors import UnknownModel
+from nnservice.client.runner import Replaced, Runner, close_runners, has_worker
 from nnservice.model.signature import TensorSpec
-from nnservice.numerics.elements import ElementType, Shape
-
-Runner = LocalRunner | RemoteRunner
-
-_MAX_IDLE = 16  # each keeps a channel, two pools and a worker's thread
-
-
-class Result(NamedTuple):
-    shapes: dict[str, Shape]
-    timing: Timing | None
-
-
-class Metadata(NamedTuple):
-    """What a model's file says about itself."""
-
-    producer: str
-    graph_name: str
-    domain: str
-    description: str
-    graph_description: str
-    version: int
-    properties: dict[str, str]
-    labels: dict[str, list[str] | list[int]]
-    """By output: the class that each index of its last axis stands for."""
 
 
 class Submission(Future[dict[str, Any]]):
     """A future whose `cancel` also reaches an execution that has started; `result` then raises `Cancelled`."""
 
-    def __init__(self) -> None:
+    def __init__(self, work: background.Work[dict[str, Any]]) -> None:
         super().__init__()
-        self.cancellation = Cancellation()
+        self._operation = background.Operation(work, self._end)
 
     def cancel(self) -> bool:
-        self.cancellation.cancel()
-        return not self.done()
+        if pending := not self.done():
+            self._operation.cancel()
+        return pending
+
+    def add_done_callback(self, fn: Callable[[Future[dict[str, Any]]], object]) -> None:
+        """A callback may block, or use the client, so it never runs on the background loop."""
+        super().add_done_callback(
+            lambda _: (
+                threading.Thread(target=fn, args=[self], daemon=True).start() if background.is_current() else fn(self)
+            )
+        )
+
+    def _end(self, operation: background.Operation[dict[str, Any]]) -> None:
+        try:
+            self.set_result(operation.result())
+        except Exception as error:
+            self.set_exception(error)
 
 
-class PreparedModel(Handle):
-    """Any number of threads may use it at once."""
+class BaseModel(Handle):
+    """What the blocking and the asyncio handle share. Any number of threads may use one, and so may a forked child."""
 
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
-        self._idle: list[Runner] = []
-        self.timing: Timing | None = None
-        """Of the last run that asked to be measured."""
-        super().__init__(subject.connection, partial(_release, subject, self._idle))
+    survives_fork = True
+
+    def __init__(self, ref: ModelRef) -> None:
+        super().__init__(ref.connection, partial(_release, ref))
+        self.ref = ref
+        self._timing: Timing | None = None
+        self._of_thread = threading.local()
+        self._runner = self.new_runner()
+        self._by_grpc: Runner | None = None
 
     def __repr__(self) -> str:
-        inputs, outputs = (", ".join(f"{spec.name!r}: {spec}" for spec in side) for side in (self.inputs, self.outputs))
-        return f"<PreparedModel {self.id[:12]} on {self.engine}: ({inputs}) -> ({outputs})>"
+        inputs, outputs = (", ".join(f"{spec.name!r}: {spec}" for spec in side) for side in self.ref.signature)
+        return f"<{type(self).__name__} {self.id[:12]} on {self.engine}: ({inputs}) -> ({outputs})>"
 
     @property
     def id(self) -> str:
-        return self._subject.info.id
+        return self.ref.info.id
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return self._subject.describer.signature.inputs
+        return self.ref.signature.inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return self._subject.describer.signature.outputs
+        return self.ref.signature.outputs
 
     @property
     def engine(self) -> str:
-        return self._subject.info.engine
+        return self.ref.info.engine
 
     @property
     def engine_reason(self) -> str:
         """Why that engine, where it is not simply the default or the one asked for."""
-        return self._subject.info.engine_reason
+        return self.ref.info.engine_reason
+
+    @property
+    def precision(self) -> str:
+        """ "bf16" if the engine computes in that, and otherwise empty."""
+        return self.ref.info.precision
 
     @property
     def warnings(self) -> tuple[str, ...]:
         """Why it is served more slowly than was asked, such as a fallback engine or no batching."""
-        return tuple(self._subject.info.warnings)
+        return tuple(self.ref.info.warnings)
 
     @property
     def metadata(self) -> Metadata:
-        packed = self._subject.info.metadata
-        labels = {output: list(each.names) or list(each.numbers) for output, each in packed.labels.items()}
-        fields = {name: getattr(packed, name) for name in Metadata._fields}
-        return Metadata(**fields | {"properties": dict(packed.properties), "labels": labels})
+        return Metadata.unpack(self.ref.info.metadata)
 
     @property
     def from_cache(self) -> bool:
-        return self._subject.info.from_cache
+        return self.ref.info.from_cache
 
-    def run(
-        self,
-        inputs: Inputs,
-        *,
-        outputs: Outputs = None,
-        convert: Conversions = None,
-        timeout: float | None = None,
-        loop_timeout: float | None = None,
-        measure: bool = False,
-    ) -> dict[str, Any]:
-        """Execute once, and return the outputs by name, as arrays that the caller owns.
-
-        An input is anything that NumPy makes an array of, a region of a pool, a buffer, or None to omit it. Outputs
-        that `outputs` places in regions come back as views of those, and any placed in buffers as the buffers.
-        """
-        return self._run(inputs, outputs, convert, terms_of(timeout, loop_timeout, measure))
+    @property
+    def timing(self) -> Timing | None:
+        """Of the last run that asked to be measured: this thread's, if it has made one."""
+        return getattr(self._of_thread, "timing", self._timing)
 
     @guarded
     def submit(
@@ -138,27 +120,60 @@ class PreparedModel(Handle):
         loop_timeout: float | None = None,
     ) -> Submission:
         """`run` in the background. Arrays are copied before this returns."""
+        options, describer = run_options(timeout, loop_timeout, False), self.runner().describer
+        copies = own_copies(describer.in_order(inputs), describer.describe(inputs, outputs, convert).values)
+        named = {spec.name: copy for spec, copy in zip(describer.signature.inputs, copies, strict=True)}
+        return Submission(self._run_async(named, outputs, convert, options))
+
+    def runner(self) -> Runner:
+        """The one that takes new calls."""
+        if self._runner.ended or self.closed:
+            self._runner = self.new_runner()
+        return self._runner
+
+    def new_runner(self, durable: bool = False) -> Runner:
         self.check()
-        terms, submission = terms_of(timeout, loop_timeout, False), Submission()
-        request = self._subject.describer.describe(inputs, outputs, convert)
-        copies = [
-            np.array(given, object)
-            if isinstance(value, memoryview)
-            else value.copy()
-            if isinstance(value, np.ndarray)
-            else given
-            for value, given in zip(request.values, self._subject.describer.in_order(inputs), strict=True)
-        ]
-        named = dict(zip((spec.name for spec in self.inputs), copies, strict=True))
+        return (LocalRunner if self.connection.local and has_worker(self.ref.info) else RemoteRunner)(self.ref, durable)
 
-        def work() -> None:
+    async def _run_async(
+        self, inputs: Inputs, outputs: Outputs, convert: Conversions, options: RunOptions
+    ) -> dict[str, Any]:
+        for attempts_left in _COUNTDOWN:
             try:
-                submission.set_result(self._run(named, outputs, convert, terms, submission.cancellation))
-            except Exception as error:
-                submission.set_exception(error)
+                runner = self.runner()
+                named, result = await runner.run_async(runner.describer.describe(inputs, outputs, convert), options)
+                break
+            except Replaced:
+                if not attempts_left:
+                    raise
+            except FOREIGN as error:
+                raise as_our_error("run", error)  # noqa: B904
+        if options.measure:
+            self._timing = self._of_thread.timing = Timing.of(result)
+        return named
 
-        self._connection.submissions.submit(work)
-        return submission
+
+_COUNTDOWN = range(MAX_ATTEMPTS, -1, -1)
+
+
+class PreparedModel(BaseModel, Closing):
+    def run(
+        self,
+        inputs: Inputs,
+        *,
+        outputs: Outputs = None,
+        convert: Conversions = None,
+        timeout: float | None = None,
+        loop_timeout: float | None = None,
+        measure: bool = False,
+    ) -> dict[str, Any]:
+        """Execute once, and return the outputs by name, as arrays that the caller owns.
+
+        An input is anything that NumPy makes an array of, a region of a pool, a buffer, or None to omit it. `outputs`
+        names the only ones that are wanted, or else places some: one in a region comes back as a view of it, and one
+        in a buffer as that buffer.
+        """
+        return self._run(self.runner, inputs, outputs, convert, run_options(timeout, loop_timeout, measure))
 
     @guarded
     def bind(
@@ -171,23 +186,18 @@ class PreparedModel(Handle):
         measure: bool = False,
     ) -> Execution:
         """A reusable execution, with memory shaped like and filled from these inputs, validated once."""
-        self.check()
-        self._connection.release_abandoned()
-        terms = terms_of(None, loop_timeout, measure)
+        options = run_options(None, loop_timeout, measure)
         while True:
-            runner = self._new_runner()
+            runner = self.new_runner(durable=True)
             try:
-                request = runner.describer.describe(inputs, outputs, convert)
-                strings = any(argument.type is ElementType.STRING for argument in (*request.inputs, *request.outputs))
-                if isinstance(runner, LocalRunner) and not strings:
-                    return SharedExecution(self, runner, request, terms)
-                return CopiedExecution(self, runner, request, terms, runner.describer.in_order(inputs), convert)
+                execution = Execution(self, runner, inputs, outputs, convert, options)
+                execution.validate()
+                return execution
             except BaseException as error:
-                runner.close()
+                background.run(runner.close())
                 if not isinstance(error, Replaced):
                     raise
 
-    @guarded
     def execute(
         self,
         inputs: Inputs,
@@ -199,87 +209,33 @@ class PreparedModel(Handle):
         measure: bool = False,
     ) -> Result:
         """The HAL's plain call: one gRPC request on explicit pools, with no burst channel of the client's own."""
-        self.check()
-        subject, terms = self._subject, terms_of(timeout, loop_timeout, measure)
-        describer = subject.describer
-        request = describer.describe(inputs, outputs, convert)
-        if self._connection.local:
-            result = self._connection.retrying(lambda: self._execute_shared(request, terms), terms.deadline)
-            describer.check_sufficient(result)
-        else:
-            with contextlib.closing(RemoteRunner(subject, describer)) as runner:
-                result, _ = runner.run(request, terms)
-        shapes = {
-            name: tuple(output.shape) for name, output in zip(describer.output_names, result.outputs, strict=True)
-        }
-        return Result(shapes, Timing.of(result) if measure else None)
+        named = self._run(self._grpc_runner, inputs, outputs, convert, run_options(timeout, loop_timeout, measure))
+        return Result({name: value.shape for name, value in named.items()}, self.timing if measure else None)
 
-    def _execute_shared(self, request: Request, terms: RunOptions) -> Any:
-        subject, describer = self._subject, self._subject.describer
-        while subject.describer is describer:
-            info = subject.info
-            try:
-                # The deadline is in the message and not on the call, which must not end while a worker can write.
-                return self._connection.attempt("Execute", remote.pack(subject, request, terms, math.inf)[0])
-            except UnknownModel:
-                subject.renew(info, terms.deadline)
-        raise Replaced
+    def _grpc_runner(self) -> Runner:
+        self.check()
+        if not self._by_grpc or self._by_grpc.ended:
+            self._by_grpc = RemoteRunner(self.ref)
+        return self._by_grpc
 
     def _run(
-        self,
-        inputs: Inputs,
-        outputs: Outputs,
-        convert: Conversions,
-        terms: RunOptions = DEFAULT_OPTIONS,
-        cancellation: Cancellation | None = None,
+        self, choose: Callable[[], Runner], inputs: Inputs, outputs: Outputs, convert: Conversions, options: RunOptions
     ) -> dict[str, Any]:
-        while True:
-            runner = self._take_runner()
+        for attempts_left in _COUNTDOWN:
             try:
-                request = runner.describer.describe(inputs, outputs, convert)
-                if cancellation:
-                    cancellation.aim(runner)
-                result, staged = runner.run(request, terms)
-                if terms.measure:
-                    self.timing = Timing.of(result)
-                return runner.describer.name_outputs(request, result, staged)
+                runner = choose()
+                named, result = runner.run(runner.describer.describe(inputs, outputs, convert), options)
+                break
             except Replaced:
-                continue
+                if not attempts_left:
+                    raise
             except FOREIGN as error:
-                reraise("PreparedModel.run", error)
-            finally:
-                if cancellation:
-                    cancellation.aim(None)
-                self._give_back(runner)
-
-    def _take_runner(self) -> Runner:
-        if self.closed or self._connection.ended:
-            self.check()
-        try:
-            while (runner := self._idle.pop()).describer is not self._subject.describer:
-                runner.close()
-        except IndexError:
-            return self._new_runner()
-        return runner
-
-    def _give_back(self, runner: Runner) -> None:
-        if len(self._idle) >= _MAX_IDLE:
-            runner.close()
-            return
-        self._idle.append(runner)
-        if self.closed or self._connection.ended:
-            _close_runners(self._idle)
-
-    def _new_runner(self) -> Runner:
-        return (LocalRunner if self._connection.local else RemoteRunner)(self._subject, self._subject.describer)
+                raise as_our_error("run", error)  # noqa: B904
+        if options.measure:
+            self._timing = self._of_thread.timing = Timing.of(result)
+        return named
 
 
-def _close_runners(runners: list[Runner]) -> None:
-    with contextlib.suppress(IndexError):
-        while True:
-            runners.pop().close()
-
-
-def _release(subject: Subject, runners: list[Runner]) -> None:
-    _close_runners(runners)
-    subject.release()
+async def _release(ref: ModelRef) -> None:
+    await close_runners(lambda runner: runner.ref is ref)
+    await ref.release()

@@ -1,61 +1,34 @@
 """Memory that the caller places tensors in: pools, regions of them, and buffers that the daemon holds."""
 
 import operator
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from nnservice.channel.wire import pack_order
+from nnservice.client import background
 from nnservice.client.casting import cast
 from nnservice.client.connection import Connection
+from nnservice.client.handle import Closing
 from nnservice.client.misuse import guarded
 from nnservice.errors import InvalidArgument, LeaseLost
 from nnservice.memory.pool import Mapping
 from nnservice.memory.sealed import CHUNK
-from nnservice.numerics.elements import Array, ByteOrder, ElementType, Shape, decode, encode, view
+from nnservice.numerics.elements import Array, ElementType, Shape, decode, encode, view
 from nnservice.v1 import service_pb2 as pb
 
 
-class Handle:
-    """Something held in the daemon, released by `close`. One that is just dropped goes at the next prepare or bind."""
+class Pool(Closing):
+    """Shared with the workers where that is possible; otherwise its id is 0, and its tensors travel as bytes."""
 
-    def __init__(self, connection: Connection, release: Callable[[], None]) -> None:
-        self._connection, self._release = connection, release
-        self._finalizer = weakref.finalize(self, connection.abandoned.append, release)
-        self.closed = False
+    def __init__(self, connection: Connection, mapping: Mapping, id_: int) -> None:
+        async def release() -> None:
+            if id_:
+                await connection.release_pool(id_)
 
-    def check(self) -> None:
-        self._connection.check()
-        if self.closed:
-            raise InvalidArgument(f"this {type(self).__name__} is closed")
-
-    def close(self) -> None:
-        self.closed = True
-        if self._finalizer.detach():
-            self._release()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-class Pool(Handle):
-    """Shared with the workers where that is possible; otherwise its tensors travel as bytes."""
-
-    def __init__(
-        self, connection: Connection, kind: str, fd: int, size: int, offset: int, writable: bool, order: ByteOrder
-    ) -> None:
-        spec = pb.Pool(kind=kind, size=size, offset=offset, read_only=not writable, byte_order=pack_order(order))
-        self.mapping = Mapping(fd, size, offset, writable=writable, order=order)
-        self.memory, self.size = self.mapping.memory, size
-        self.id = id_ = connection.add_pool(spec, fd) if connection.local else 0
-        super().__init__(connection, lambda: connection.drop_pool(id_))
+        super().__init__(connection, release)
+        self.mapping, self.memory, self.size, self.id = mapping, mapping.memory, len(mapping.memory), id_
 
     @guarded
     def tensor(self, offset: int, shape: Sequence[int], dtype: DTypeLike) -> "Region":
@@ -101,7 +74,7 @@ class Region:
         return array if self.pool.mapping.native else array.view(array.dtype.newbyteorder())
 
 
-class Buffer(Handle):
+class BaseBuffer(Closing):
     """A tensor that stays in the daemon. It does not survive the daemon: after a restart, using it is an error."""
 
     def __init__(self, connection: Connection, info: pb.BufferInfo) -> None:
@@ -111,28 +84,38 @@ class Buffer(Handle):
 
     def check(self) -> None:
         super().check()
-        if self._lease != self._connection.token:
+        if self._lease != self.connection.token:
             raise LeaseLost("the buffer was lost with its daemon or its lease; allocate it again")
 
-    def write(self, value: ArrayLike) -> None:
+    def _encode(self, value: ArrayLike) -> memoryview:
         array = cast(value, self.type, "the value")
         if array.shape != self.shape:
             raise InvalidArgument(f"the value has shape {list(array.shape)}, but the buffer has {list(self.shape)}")
-        data = encode(array)
+        return encode(array)
 
-        def attempt() -> None:
+    async def _copy_in(self, data: memoryview) -> None:
+        async def attempt() -> None:
             self.check()
             starts = range(0, len(data) or 1, CHUNK)
             chunks = (pb.BufferChunk(id=self.id, data=bytes(data[at : at + CHUNK])) for at in starts)
-            self._connection.call("CopyToBuffer", chunks)
+            await self.connection.attempt("CopyToBuffer", chunks, pb.Empty)
 
-        self._connection.retrying(attempt)
+        await self.connection.retrying(attempt)
 
-    def read(self) -> Array:
+    async def _copy_out(self) -> Array:
         def attempt() -> bytearray:
             self.check()
-            return bytearray().join(
-                each.data for each in self._connection.call("CopyFromBuffer", pb.PoolId(id=self.id))
-            )
+            connection, request = self.connection, pb.PoolId(id=self.id).SerializeToString()
+            with connection.stub.replies("CopyFromBuffer", request, connection.metadata()) as chunks:
+                return bytearray().join(pb.BufferChunk.FromString(chunk).data for chunk in chunks)
 
-        return np.asarray(decode(self._connection.retrying(attempt), self.type, self.shape))
+        data = await self.connection.retrying(lambda: background.in_thread(attempt))
+        return np.asarray(decode(data, self.type, self.shape))
+
+
+class Buffer(BaseBuffer):
+    def write(self, value: ArrayLike) -> None:
+        background.run(self._copy_in(self._encode(value)))
+
+    def read(self) -> Array:
+        return background.run(self._copy_out())

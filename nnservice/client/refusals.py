@@ -7,7 +7,7 @@ import ssl
 _UNTRUSTED = re.compile(
     r"CERTIFICATE_VERIFY_FAILED[: ]*[^:]*|Hostname Verification Check failed|Peer name .* certificate"
 )
-_HUNG_UP = re.compile(r"ipv[46]:\[?([\w.:]+)\]?:(\d+): .*(Socket closed|reset by peer|Broken pipe)")
+_HUNG_UP = re.compile(r"ipv[46]:\[?([\w.:]+)\]?:(\d+): .*(Socket closed|Unwrap failed|reset by peer|Broken pipe)")
 _PATIENCE = 2
 
 
@@ -19,7 +19,7 @@ def refusal(details: str, tls: bool, certificate: bool) -> str:
         return "it does not use TLS, but this client does"
     if re.search(r"unix:.*Permission denied", details):
         return "this user may not open the socket; join its group"
-    # A daemon that dislikes a handshake hangs up without a word, but so does a proxy with nothing behind it yet.
+    # A daemon that dislikes a handshake hangs up, but so does a proxy with nothing behind it yet.
     if (hung_up := _HUNG_UP.search(details)) and _speaks_tls(hung_up[1], int(hung_up[2])):
         if not tls:
             return "it uses TLS; set `tls` or `ca`"

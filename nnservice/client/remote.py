@@ -1,196 +1,259 @@
-"""Executing by gRPC, with the tensors as bytes.
+"""Executing by gRPC: for a daemon on TCP, for a model that has no worker, and for `execute`.
 
-Calls go over a stream, which halves the cost of a small one and lets a model be prepared again on the very replica
-that lacked it. Streams are renewed often, since proxies and `round_robin` balance by stream.
+Most calls are one `Execute`. `ExecuteStream` carries large tensors in pieces, and lets a model be prepared again on the
+very replica that lacks it; it needs a thread to read it.
 """
 
+import asyncio
+import contextlib
 import itertools
+import weakref
 from collections.abc import Iterable, Iterator
+from functools import partial
 from queue import SimpleQueue
+from time import monotonic
 from typing import Any
 
-import grpc
 import numpy as np
 
-from nnservice.channel import outline
-from nnservice.channel.burst import DEFAULT_OPTIONS, RunOptions
-from nnservice.channel.old_layout import Arguments
-from nnservice.channel.wire import STAGED, Argument, pack_error, unpack_error
-from nnservice.client.arguments import Describer, Request
-from nnservice.client.connection import Connection
-from nnservice.client.pools import Region
-from nnservice.client.subject import Replaced, Subject
-from nnservice.client.upload import pieces
-from nnservice.errors import Cancelled, OutputInsufficientSize, Unavailable, UnknownModel
+from nnservice.channel.options import DEFAULT_OPTIONS, RunOptions, time_left
+from nnservice.channel.plans import LARGEST_KEPT
+from nnservice.channel.wire import OMITTED, STAGED, Argument, pack_error, unpack_error
+from nnservice.client import background, stub
+from nnservice.client.arguments import Request
+from nnservice.client.pools import BaseBuffer, Region
+from nnservice.client.reference import ModelRef, pieces
+from nnservice.client.runner import Answer, Runner
+from nnservice.client.window import Window
+from nnservice.errors import Cancelled, LeaseLost, OutputInsufficientSize, ResourceExhausted, Unavailable, UnknownModel
 from nnservice.memory.sealed import CHUNK
-from nnservice.numerics.elements import Array, ElementType, decode, encode
+from nnservice.numerics.elements import Array, Bytes, ElementType, decode, encode
 from nnservice.v1 import execution_pb2
 from nnservice.v1 import service_pb2 as pb
 
-_LONGEST_STREAM = 128  # calls
-_MAX_HABITS = 128
-_ARRAYS = {np.ndarray}
-_MAX_RENEWALS = 64  # a model that has no snapshot is renewed on whichever replica the balancer picks
+_LARGEST_AWAITED = 256 << 20  # as one message, which holds no thread but is copied whole
+_STREAMS_AFTER_A_MISS = 16  # a balancer sends the stream that follows a miss to another replica
+_MAX_IN_FLIGHT, _MAX_IN_FLIGHT_OF_PROCESS = 64, 256
+_WORTH_CANCELLING = 0.005  # a call that closing its binding can cancel costs a thread's start
+_MAX_RENEWALS = 64  # a model whose files we lack is renewed on whichever replica the balancer picks
+_WORTH_ANOTHER_TRY = (Unavailable, LeaseLost, UnknownModel, ResourceExhausted)
+
+_Reply = tuple[execution_pb2.Result, list[Bytes]]
 
 
-class _Stream:
-    def __init__(self, connection: Connection, calls: int, deadline: float | None) -> None:
-        self.calls_left, self.token = calls, connection.token
-        self._queue: SimpleQueue[Iterable[pb.StreamRequest | bytes] | None] = SimpleQueue()
-        steps = itertools.chain.from_iterable(iter(self._queue.get, None))
-        self.call = connection.call("ExecuteStream", steps, deadline)
-        self.send = self._queue.put
+class _Execution:
+    """One request, in the forms in which it can be sent. Any thread may cancel it."""
 
-    def receive_bytes(self) -> bytes:
-        reply: bytes | None = next(self.call, None)
-        if reply is None:
-            raise Unavailable("the daemon ended the stream")
-        return reply
+    def __init__(self, runner: "RemoteRunner", request: Request, options: RunOptions) -> None:
+        self._runner, self._connection, self._request, self._options = runner, runner.connection, request, options
+        self._call: Any = None
+        self._cancelled = False
+        self.interruptible = not (runner.connection.local and request.places)
+        """Ending a call does not wait for a worker that writes our pools, so there the daemon keeps the deadline."""
 
-    def receive(self) -> pb.StreamReply:
-        return pb.StreamReply.FromString(self.receive_bytes())
+    def by_message(self, cancellable: bool) -> _Reply:
+        if cancellable:
+            return _inline(stub.result_of(self._start()))
+        message, metadata = self._message().SerializeToString(), self._connection.metadata()
+        return _inline(self._connection.stub.call("Execute", message, metadata, self._timeout()))
 
-    def close(self, finished: bool) -> None:
-        self._queue.put(None)
-        if finished:  # gRPC cancels a call that is dropped, so have it hold this one until the daemon ends it
-            self.call.add_done_callback(lambda call: None)
-        else:
-            self.call.cancel()
+    async def by_awaited_message(self) -> _Reply:
+        large = self._request.plan.size > LARGEST_KEPT  # copying it would hold up the loop
+        call = await background.in_thread(self._start, self.cancel) if large else self._start()
+        parse = partial(_inline, await stub.reply_to(call, self.interruptible))
+        return await background.in_thread(parse) if large else parse()
 
-
-_Key = tuple[str, Arguments, Arguments]
-Answer = tuple[execution_pb2.Result, list[Array | None]]
-
-
-class _Habit:
-    """A small request of plain arrays and its result, for those that differ from them only in their data."""
-
-    def __init__(self, execute: pb.ExecuteRequest, result: execution_pb2.Result) -> None:
-        self._request, self._result = outline.of_request(execute), result
-        self._reply = outline.of_result(result, [output.length for output in result.outputs])
-        self._outputs = [(ElementType(output.type), tuple(output.shape)) for output in result.outputs]
-
-    def ask(self, values: list[Array]) -> bytes:
-        return self._request.fill(list(map(encode, values)))
-
-    def read(self, reply: bytes) -> Answer | None:
-        if (tensors := self._reply.tensors_of(reply)) is None:
-            return None
-        pairs = zip(tensors, self._outputs, strict=True)
-        return self._result, [decode(bytearray(data), *output) for data, output in pairs]
-
-
-class RemoteRunner:
-    def __init__(self, subject: Subject, describer: Describer) -> None:
-        self._subject, self._connection, self.describer = subject, subject.connection, describer
-        self._stream: _Stream | None = None
-        self._calls = 0
-        self._habits: dict[_Key, _Habit] = {}
-        self.cancelled = False
-
-    def run(self, request: Request, terms: RunOptions) -> Answer:
-        return self._connection.retrying(lambda: self._attempt(request, terms), terms.deadline, reconnects=False)
+    def by_stream(self) -> _Reply:
+        runner, ref = self._runner, self._runner.ref
+        queue = SimpleQueue[Iterable[pb.StreamRequest] | None]()
+        steps = (step.SerializeToString() for step in itertools.chain.from_iterable(iter(queue.get, None)))
+        replies = self._connection.stub.replies("ExecuteStream", steps, self._connection.metadata(), self._timeout())
+        with contextlib.ExitStack() as stack:
+            call = self._watch(stack.enter_context(replies))
+            stack.callback(queue.put, None)
+            for _ in range(_MAX_RENEWALS):
+                info, large = ref.info, list[memoryview]()
+                queue.put(itertools.chain([pb.StreamRequest(execute=self._message(large))], *map(_chunks, large)))
+                result = _receive(call).result
+                if not result.HasField("error") or result.outputs:
+                    wanted = [argument for argument in self._request.plan.outputs if argument.pool != OMITTED]
+                    pairs = () if result.HasField("error") else zip(wanted, result.outputs, strict=False)
+                    data = [_streamed(call, output) if each.pool == STAGED else b"" for each, output in pairs]
+                    queue.put(None)
+                    next(call, None)
+                    return result, data
+                if not isinstance(error := unpack_error(result.error), UnknownModel):
+                    break
+                runner.streams_left = _STREAMS_AFTER_A_MISS
+                if not (contents := ref.contents):
+                    background.run(background.within(self._options.deadline, ref.renew(info)))
+                    continue
+                queue.put(pb.StreamRequest(prepare=piece) for piece in pieces(ref.head, contents))
+                if (prepared := _receive(call)).HasField("result"):
+                    raise unpack_error(prepared.result.error)
+                ref.adopt(prepared.model)
+            raise error
 
     def cancel(self) -> None:
-        self.cancelled = True
-        if stream := self._stream:
-            stream.call.cancel()
+        if self.interruptible:
+            self._cancelled = True
+            if self._call is not None:
+                self._call.cancel()
 
-    def close(self, finished: bool = True) -> None:
-        stream, self._stream = self._stream, None
-        if stream:
-            stream.close(finished)
+    def _start(self) -> Any:
+        message, metadata = self._message().SerializeToString(), self._connection.metadata()
+        return self._watch(self._connection.stub.start("Execute", message, metadata, self._timeout()))
 
-    def _attempt(self, request: Request, terms: RunOptions) -> Answer:
-        # A deadline belongs to a whole gRPC call, so an execution that has one gets a stream to itself.
-        if self._stream and (terms.deadline is not None or self._stream.token != self._connection.token):
-            self.close()
-        if self._stream is None:
-            self._connection.renew_lease()
-            calls = 1 if terms.deadline is not None else min(1 + self._calls // 8, _LONGEST_STREAM)
-            self._stream = _Stream(self._connection, calls, terms.deadline)
-        stream = self._stream
+    def _watch(self, call: Any) -> Any:
+        self._call = call
+        if self._cancelled:
+            call.cancel()
+        return call
+
+    def _timeout(self) -> float | None:
+        return time_left(self._options.deadline) if self.interruptible else None
+
+    def _message(self, large: list[memoryview] | None = None) -> pb.ExecuteRequest:
+        """With `large`, inputs that are worth sending in pieces are put there instead."""
+        runner, (plan, values, places) = self._runner, self._request
+        runner.check()
+        if self._cancelled:
+            raise Cancelled("the execution was cancelled")
+        for place in (*values, *(places or ())):
+            if isinstance(place, BaseBuffer):
+                place.check()  # again, since the lease may have been renewed
+        if plan.message is None:
+            named = zip(runner.describer.signature.outputs, plan.outputs, strict=True)
+            outputs = [(spec.name, argument.pack()) for spec, argument in named if argument.pool != OMITTED]
+            for name, output in outputs:
+                output.name = name
+            inputs = map(Argument.pack, plan.inputs)
+            plan.message = pb.ExecuteRequest(inputs=inputs, outputs=[output for _, output in outputs])
+        message = pb.ExecuteRequest(model=runner.info.id, priority=runner.ref.head.priority)
+        message.MergeFrom(plan.message)
+        if self._options is not DEFAULT_OPTIONS:
+            message.control.CopyFrom(self._options.control())
+        for packed, argument, value in zip(message.inputs, plan.inputs, values, strict=True):
+            if argument.pool == STAGED:
+                data = _bytes_of(argument, value)
+                if large is not None and len(data) > CHUNK // 16:
+                    packed.streamed = len(data)
+                    large.append(data)
+                else:
+                    packed.data = bytes(data)
+        return message
+
+
+class RemoteRunner(Runner):
+    def __init__(self, ref: ModelRef, durable: bool = False) -> None:
+        super().__init__(ref, durable)
+        self._windows = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Window]()
+        self._executions: set[_Execution] = set()
+        self.streams_left = 0
+        self._slow = durable
+
+    def run(self, request: Request, options: RunOptions) -> Answer:
+        self.used, began = True, monotonic()
+        self._executions.add(execution := _Execution(self, request, options))
         try:
-            if self.cancelled:
-                raise Cancelled("the execution was cancelled")
-            result, arrays = self._exchange(stream, request, terms)
-        except BaseException as error:
-            self.close(finished=False)
-            if self.cancelled and isinstance(error, grpc.RpcError):
-                raise Cancelled("the execution was cancelled") from None
-            raise
-        self._calls += 1
-        stream.calls_left -= 1
-        if not stream.calls_left:
-            self.close()
-        if not terms.bind_only and (any(request.places) or result.HasField("error")):
-            _fill_regions(self.describer, request, result, arrays)
-        return result, arrays
+            try:
+                reply = execution.by_stream() if self._streams(request, CHUNK) else execution.by_message(self._slow)
+            except _WORTH_ANOTHER_TRY as error:
+                reply = background.run(self._retry(execution, request, options, error))
+        finally:
+            self._executions.discard(execution)
+        self._slow = self.durable and (options.bind_only or monotonic() - began > _WORTH_CANCELLING)
+        return self._unpack(request, options, *reply)
 
-    def _exchange(self, stream: _Stream, request: Request, terms: RunOptions) -> Answer:
-        subject = self._subject
-        for _ in range(_MAX_RENEWALS):
-            info = subject.info
-            if subject.describer is not self.describer:
-                raise Replaced
-            key = (info.id, request.inputs, request.outputs)
-            plain = terms is DEFAULT_OPTIONS and not any(request.places) and {*map(type, request.values)} == _ARRAYS
-            if habit := plain and self._habits.get(key):
-                stream.send([habit.ask(request.values)])
-                if answer := habit.read(reply := stream.receive_bytes()):
-                    return answer
-                result = pb.StreamReply.FromString(reply).result
-            else:
-                execute, large = pack(subject, request, terms, outline.LARGEST)
-                stream.send(itertools.chain([pb.StreamRequest(execute=execute)], *map(_chunks, large)))
-                result = stream.receive().result
-                if plain and not large and not result.HasField("error"):
-                    self._remember(key, execute, result)
-            if not result.HasField("error") or result.outputs:
-                return result, _receive_outputs(stream, request, result)
-            error = unpack_error(result.error)
-            if not isinstance(error, UnknownModel):
-                raise error
-            if subject.snapshot is None:
-                subject.renew(info, terms.deadline)
-                continue
-            with subject.kept():
-                model = pieces(subject.head, subject.snapshot.files, {})
-                stream.send(pb.StreamRequest(prepare=piece) for piece in model)
-                prepared = stream.receive()
-            if prepared.HasField("result"):
-                raise unpack_error(prepared.result.error)
-            subject.adopt(prepared.model)
-        raise error
+    async def run_async(self, request: Request, options: RunOptions) -> Answer:
+        self.used, loop = True, asyncio.get_running_loop()
+        if not (window := self._windows.get(loop)):
+            size = min(_MAX_IN_FLIGHT, self.connection.max_queue // 2)
+            self._windows[loop] = window = Window(size, lambda: stub.calls_in_flight() < _MAX_IN_FLIGHT_OF_PROCESS)
+        if not window.try_enter():
+            await window.wait_to_enter(options.deadline)
+        self._executions.add(execution := _Execution(self, request, options))
+        try:
+            try:
+                reply = await self._attempt(execution, request)
+            except _WORTH_ANOTHER_TRY as error:
+                reply = await background.wait(self._retry(execution, request, options, error))
+        finally:
+            self._executions.discard(execution)
+            window.leave()
+        unpack = partial(self._unpack, request, options, *reply)
+        return await background.in_thread(unpack) if request.places else unpack()  # which may sync a file
 
-    def _remember(self, key: _Key, execute: pb.ExecuteRequest, result: execution_pb2.Result) -> None:
-        if sum(output.length for output in result.outputs) <= outline.LARGEST:
-            if len(self._habits) >= _MAX_HABITS:
-                self._habits.clear()
-            self._habits[key] = _Habit(execute, result)
+    async def close(self) -> None:
+        await super().close()
+        for execution in list(self._executions):
+            execution.cancel()
 
+    def _is_empty(self) -> bool:
+        return not self._executions
 
-def pack(
-    subject: Subject, request: Request, terms: RunOptions, largest: float
-) -> tuple[pb.ExecuteRequest, list[memoryview]]:
-    """The message, and the inputs that were too large to go inside it."""
-    execute = pb.ExecuteRequest(
-        model=subject.info.id,
-        inputs=map(Argument.pack, request.inputs),
-        outputs=map(Argument.pack, request.outputs),
-        priority=subject.head.priority,
-        control=None if terms is DEFAULT_OPTIONS else terms.control(),
-    )
-    large = []
-    for packed, argument, value in zip(execute.inputs, request.inputs, request.values, strict=True):
-        if argument.pool == STAGED:
-            data = _bytes_of(argument, value)
-            if len(data) <= largest:
-                packed.data = bytes(data)
-            else:
-                packed.streamed = len(data)
-                large.append(data)
-    return execute, large
+    def _streams(self, request: Request, largest: int) -> bool:
+        self.streams_left = max(0, (left := self.streams_left) - 1)
+        return left > 0 or request.plan.size > largest
+
+    async def _attempt(self, execution: _Execution, request: Request, stream: bool = False) -> _Reply:
+        if stream or self._streams(request, _LARGEST_AWAITED):
+            return await background.in_thread(execution.by_stream, execution.cancel)
+        return await execution.by_awaited_message()
+
+    async def _retry(self, execution: _Execution, request: Request, options: RunOptions, error: Exception) -> _Reply:
+        """On the background loop, after a first attempt has failed with `error`."""
+
+        async def attempts() -> _Reply:
+            if not isinstance(error, Unavailable | LeaseLost):
+                return await by_stream(error)
+            try:
+                return await self.connection.retrying(partial(self._attempt, execution, request))
+            except (UnknownModel, ResourceExhausted) as next_error:
+                return await by_stream(next_error)
+
+        async def by_stream(cause: Exception) -> _Reply:
+            if isinstance(cause, UnknownModel):
+                self.streams_left = _STREAMS_AFTER_A_MISS
+                await self.connection.verify_lease()  # or nothing would hold the model
+            elif "ExecuteStream" not in str(cause):  # which the daemon recommends for outputs beyond one message
+                raise cause
+            return await self.connection.retrying(partial(self._attempt, execution, request, stream=True))
+
+        return await background.within(options.deadline, attempts())
+
+    def _unpack(self, request: Request, options: RunOptions, result: execution_pb2.Result, data: list[Bytes]) -> Answer:
+        if options.bind_only:
+            return {}, result
+        self.describer.check_sufficient(result)
+        received = zip(data, result.outputs, strict=True)
+        arrays: list[Array | None] = []
+        for argument in request.plan.outputs:
+            content, output = (b"", None) if argument.pool == OMITTED else next(received)
+            arrays.append(decode(content, argument.type, output.shape) if output and argument.pool == STAGED else None)
+        if request.places:
+            self._fill_regions(request.places, result, arrays)
+        return self.describer.name_outputs(request, result, arrays), result
+
+    def _fill_regions(self, places: list[Any], result: execution_pb2.Result, arrays: list[Array | None]) -> None:
+        """Do for pools that could not be shared what a worker does for those that are."""
+        rows = zip(self.describer.signature.outputs, places, result.outputs, arrays, strict=True)
+        regions = [row for row in rows if isinstance(row[1], Region) and row[3] is not None]
+        short = []
+        for spec, region, output, _ in regions:
+            if output.length > region.length:
+                output.insufficient = True
+                short.append(
+                    f"output {spec.name!r} of shape {output.shape} takes {output.length} bytes, but has {region.length}"
+                )
+        if short:
+            result.error.CopyFrom(pack_error(OutputInsufficientSize("; ".join(short))))
+        self.describer.check_sufficient(result)
+        for _, region, output, array in regions:
+            mapping = region.pool.mapping
+            mapping.reserve(region.offset, output.length)
+            region.memory[: output.length] = encode(np.asarray(array), mapping.order)
+            mapping.sync(region.offset, output.length)
 
 
 def _bytes_of(argument: Argument, value: Any) -> memoryview:
@@ -202,50 +265,28 @@ def _bytes_of(argument: Argument, value: Any) -> memoryview:
     return value if isinstance(value, memoryview) else encode(value)
 
 
+def _inline(reply: bytes) -> _Reply:
+    result = execution_pb2.Result.FromString(reply)
+    return result, [bytearray(output.data) for output in result.outputs]
+
+
 def _chunks(data: memoryview) -> Iterator[pb.StreamRequest]:
     for at in range(0, len(data), CHUNK):
         yield pb.StreamRequest(data=bytes(data[at : at + CHUNK]))
 
 
-def _receive_outputs(stream: _Stream, request: Request, result: execution_pb2.Result) -> list[Array | None]:
-    def rest(length: int) -> memoryview:
-        memory, at = np.empty(length, np.uint8).data, 0
-        while at < length:
-            chunk = stream.receive().data
-            memory[at : at + len(chunk)] = chunk
-            at += len(chunk)
-        return memory
-
-    return [
-        decode(bytearray(output.data) or rest(output.length), argument.type, output.shape)
-        if argument.pool == STAGED and not result.HasField("error")
-        else None
-        for argument, output in zip(request.outputs, result.outputs, strict=False)
-    ]
+def _receive(call: Iterator[bytes]) -> pb.StreamReply:
+    if (reply := next(call, None)) is None:
+        raise Unavailable("the daemon ended the stream")
+    return pb.StreamReply.FromString(reply)
 
 
-def _fill_regions(
-    describer: Describer, request: Request, result: execution_pb2.Result, arrays: list[Array | None]
-) -> None:
-    """Do for pools that could not be shared what a worker does for those that are."""
-    rows = zip(describer.output_names, request.places, result.outputs, arrays, strict=True)
-    regions = [
-        (name, place, output, array)
-        for name, place, output, array in rows
-        if isinstance(place, Region) and array is not None
-    ]
-    short = []
-    for name, region, output, _ in regions:
-        if output.length > region.length:
-            output.insufficient = True
-            short.append(
-                f"output {name!r} of shape {output.shape} takes {output.length} bytes, but has {region.length}"
-            )
-    if short:
-        result.error.CopyFrom(pack_error(OutputInsufficientSize("; ".join(short))))
-    describer.check_sufficient(result)
-    for _, region, output, array in regions:
-        mapping = region.pool.mapping
-        mapping.reserve(region.offset, output.length)
-        region.memory[: output.length] = encode(array, mapping.order)
-        mapping.sync(region.offset, output.length)
+def _streamed(call: Iterator[bytes], output: execution_pb2.Output) -> Bytes:
+    if len(inline := output.data) == output.length:
+        return bytearray(inline)
+    memory, at = np.empty(output.length, np.uint8).data, 0
+    while at < len(memory):
+        chunk = _receive(call).data
+        memory[at : at + len(chunk)] = chunk
+        at += len(chunk)
+    return memory

@@ -51,7 +51,7 @@ class Snapshot:
             try:
                 return attempt(self.files)
             except MissingFiles as missing:
-                self._add_missing(missing)
+                self.add_missing(missing)
 
     def close(self) -> None:
         close_files(self.files)
@@ -62,7 +62,7 @@ class Snapshot:
         except OSError as error:
             raise storage_error(f"read the model's file {error.filename or name!r}", error) from None
 
-    def _add_missing(self, missing: MissingFiles) -> None:
+    def add_missing(self, missing: MissingFiles) -> None:
         names: Sequence[str] = [name for name in missing.names if name not in self.files]
         if self._path is None or not names:
             raise InvalidModel(f"{missing}; prepare it by its path, or pass them as files=") from None

@@ -23,7 +23,7 @@ ALIGNMENT = 64
 BUFFER_HEADER = ALIGNMENT
 """A driver-held buffer's data follows a header whose first byte is 1 while the data is whole."""
 
-_MS_SYNC = 4
+_MS_SYNC, _MAP_FIXED = 4, 0x10
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -72,13 +72,17 @@ class Mapping:
     It calls the C library, because Python's `mmap` keeps a descriptor for each mapping before version 3.13.
     """
 
-    def __init__(self, fd: int, size: int, offset: int = 0, *, writable: bool = True, order: ByteOrder) -> None:
+    def __init__(
+        self, fd: int, size: int, offset: int = 0, *, writable: bool = True, order: ByteOrder, shared: bool = True
+    ) -> None:
         status, skipped = os.fstat(fd), offset % mmap.PAGESIZE
         regular = stat.S_ISREG(status.st_mode)
         if min(size, offset) < 0 or offset + size > (status.st_size if regular else sys.maxsize):
             raise InvalidArgument(f"the pool's file is shorter than its {size} bytes at offset {offset}")
         protection, length = mmap.PROT_READ | mmap.PROT_WRITE * writable, skipped + size
-        start = _libc.mmap(None, length, protection, mmap.MAP_SHARED, fd, offset - skipped)
+        start = _libc.mmap(
+            None, length, protection, mmap.MAP_SHARED if shared else mmap.MAP_PRIVATE, fd, offset - skipped
+        )
         if start == -1:
             raise storage_error("map the pool", _last_error())
         self._address = start + skipped
@@ -96,6 +100,12 @@ class Mapping:
             except OSError as error:
                 raise storage_error("map the pool", error) from None
             weakref.finalize(self, os.close, self._fd)
+
+    def unshare(self, fd: int) -> None:
+        """Keep the address and the content of a writable pool at offset 0, but make later writes this process's own."""
+        protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+        if _libc.mmap(self._address, len(self.memory), protection, flags, fd, 0) == -1:
+            raise storage_error("map the pool", _last_error())
 
     def check_size(self) -> None:
         if self.fragile and (size := os.fstat(self._fd).st_size) < self.offset + len(self.memory):

@@ -250,10 +250,13 @@ def test_dropped_handles_are_released_in_time(start_daemon):
         eventually(lambda: (status := daemon.status()).pools + len(status.models) + status.workers == 0)
 
 
-def test_a_closed_client_leaves_no_descriptor(daemon):
+@pytest.mark.parametrize("transport", ["target", "tcp_target"])
+def test_a_closed_client_leaves_no_descriptor(daemon, transport):
     def cycle():
-        with Client(daemon.target) as client:
+        with Client(getattr(daemon, transport)) as client:
             model = client.prepare(graphs.add())
+            with pytest.raises(errors.MissedDeadline):
+                client.prepare(graphs.count()).run([graphs.FOREVER, f32(0)], timeout=0.02)
             model.run([f32(1)])
             model.bind([f32(1)]).start().wait()
             client.create_pool(100)

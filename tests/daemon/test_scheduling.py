@@ -72,7 +72,7 @@ def test_a_full_queue_refuses_and_health_still_answers(start_daemon):
     with Client(daemon.target) as local, Client(daemon.tcp_target) as remote, Grpc(daemon.tcp_target) as stub:
         model, far = local.prepare(graphs.count()), remote.prepare(graphs.count())
         blocker = occupy(daemon, far)
-        queued = [far.submit([n, f32(0)]) for n in (1, 2)]
+        queued = [remote.prepare(graphs.count()).submit([n, f32(0)]) for n in (1, 2)]  # one handle would hold back
         eventually(lambda: daemon.metric("nnservice_executions_queued") == 2)
         for full, flag in ((model, "--max-queue"), (far, "--max-requests")):
             with pytest.raises(errors.ResourceExhausted, match=flag):

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from nnservice import Client, errors
+from nnservice import Client
 from tests import graphs
 from tests.daemons import Daemon, eventually, free_port
 from tests.deploy.support import DEPLOY, listening, program, running
@@ -111,25 +111,13 @@ def test_no_call_fails_when_the_replica_with_the_lease_is_killed(cluster, balanc
         served_by(holder)
 
 
-def test_a_buffer_is_right_where_it_lives_and_a_clear_error_elsewhere(balanced):
-    def outcomes(action):
-        results = []
-        for _ in range(12):
-            try:
-                results.append(action())
-            except errors.LeaseLost as error:
-                assert "another replica" in str(error)
-        assert 0 < len(results) < 12
-        return results
-
+def test_calls_on_a_buffer_find_the_replica_where_it_lives(balanced):
     model = balanced.prepare(graphs.add(4, shape=2))
-    for _ in range(6):
-        model.run([graphs.f32(0, 0)])
-    buffer = outcomes(lambda: balanced.allocate(inputs=[(model, "x")]))[0]
-    outcomes(lambda: buffer.write([1, 2]))
-
-    assert {tuple(value) for value in outcomes(buffer.read)} == {(1, 2)}
-    assert {tuple(outputs["y"]) for outputs in outcomes(lambda: model.run([buffer]))} == {(5, 6)}
+    buffer = balanced.allocate(inputs=[(model, "x")])
+    for n in range(6):
+        buffer.write([1, n])
+        assert buffer.read().tolist() == [1, n]
+        assert model.run([buffer])["y"].tolist() == [5, n + 4]
 
 
 def test_a_release_finds_the_replica_that_has_the_hold(cluster, balanced):
@@ -167,9 +155,9 @@ def test_with_a_connection_age_a_client_finds_a_replica_that_is_added_to_the_nam
     _, added = (start_daemon("--listen", f"127.0.0.{n}:{port}", "--connection-age", 1) for n in (1, 2))
 
     with name_server(addresses) as dns, Client(f"dns://127.0.0.1:{dns}/nnservice.test.:{port}") as client:
-        lease = client._connection.token
+        lease = client._core.connection.token
         with load(client.prepare(graphs.add(5)), 5) as served_by:
             addresses.append("127.0.0.2")
             served_by(added)
 
-        assert client._connection.token == lease  # calls that are under way outlast the age
+        assert client._core.connection.token == lease  # calls that are under way outlast the age

@@ -1,6 +1,5 @@
 """What the client at fault is told, and what becomes of what it held."""
 
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -71,31 +70,6 @@ def test_a_fence_fails_when_its_worker_dies(start_daemon):
         for fence, message in zip(fences, ["worker died", "fence 0 failed"], strict=True):
             with pytest.raises(errors.Error, match=message):
                 fence.wait()
-
-
-def _in_child(daemon, model, execution):
-    for inherited in (lambda: model.run([f32(9)]), execution.run, lambda: execution.inputs["x"]):
-        with pytest.raises(errors.InvalidArgument, match="inherited through fork"):
-            inherited()
-    execution.close()
-    model.close()
-    with Client(daemon.target) as own:
-        assert own.prepare(graphs.add(2)).run([f32(1)])["y"] == 3
-
-
-def test_a_forked_child_needs_its_own_client_and_leaves_its_parents_alone(daemon, any_client):
-    model = any_client.prepare(graphs.add())
-    model.run([f32(0)])
-    execution = model.bind([f32(4)])
-    buffer = any_client.allocate(inputs=[(model, "x")], shape=[1])
-    buffer.write([6])
-    child = multiprocessing.get_context("fork").Process(target=_in_child, args=[daemon, model, execution])
-    child.start()
-    child.join(60)
-    child.kill()
-    assert child.exitcode == 0
-    execution.run()
-    assert (execution.outputs["y"], model.run([buffer])["y"]) == (5, 7)
 
 
 @pytest.fixture
