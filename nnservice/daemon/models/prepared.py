@@ -135,7 +135,8 @@ class Prepared:
             await self._back_off()
             load = worker_pb2.Load(purpose=worker_pb2.Load.PURPOSE_COMPILED if self.source.compiled else None)
             if self.loaded and self.options.engine == "auto":
-                load.options.engine = self.info.engine  # one id, one set of answers
+                # One id gives one set of answers, so a later worker does not choose again.
+                load.options.engine, load.options.precision = self.info.engine, self.info.precision
             try:
                 self._describe(await self.launch(load))
                 return

@@ -140,6 +140,8 @@ class ModelTable:
         )
         options.MergeFrom(asked)
         options.DiscardUnknownFields()
+        if options.tolerance and options.engine != "auto":
+            raise InvalidArgument('`tolerance` is for the trial of engine="auto"')
         return options
 
     async def _admit(

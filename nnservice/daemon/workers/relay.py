@@ -54,4 +54,5 @@ class Relay:
             self.pipeline.close(UnknownModel(f"model {self.model.id[:12]} was released; prepare it again"))
         if not self.parent:
             self.lease.closed.set()
+            self.sweep(everything=True)
             self._pools.release_all(self.lease)
