@@ -1,6 +1,6 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t nnservice .
 
-# Any image with glibc and a python3 of 3.11 or later that can make a venv.
+# Any image with glibc, libseccomp2 (Debian and Ubuntu have it) and a python3 of 3.11 or later that can make a venv.
 ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build

@@ -241,6 +241,7 @@ class InferenceService:
             buffers=sum(bool(entry.buffer) for entry in pools),
             bursts=len(self._bursts),
             workers=len(self.supervisor.workers),
+            warnings=self.supervisor.forkserver.warnings,
         )
         for model in self._models.all():
             if caller.rights >= Rights.ADMIN or model.name or any(lease.user == user for lease in model.holds):

@@ -18,16 +18,18 @@ class ForkRequest(_message.Message):
     def __init__(self, fork: _Optional[bool] = ..., reap: _Optional[int] = ...) -> None: ...
 
 class ForkReply(_message.Message):
-    __slots__ = ("ready", "pid", "exit_code", "error")
+    __slots__ = ("ready", "pid", "exit_code", "error", "warnings")
     READY_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     EXIT_CODE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     ready: _service_pb2.Capabilities
     pid: int
     exit_code: int
     error: _execution_pb2.Error
-    def __init__(self, ready: _Optional[_Union[_service_pb2.Capabilities, _Mapping]] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., error: _Optional[_Union[_execution_pb2.Error, _Mapping]] = ...) -> None: ...
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ready: _Optional[_Union[_service_pb2.Capabilities, _Mapping]] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., error: _Optional[_Union[_execution_pb2.Error, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("purpose", "options", "inspect", "cores", "seat", "max_queue", "max_tensor_bytes", "max_memory_bytes", "max_execution_seconds", "slow_seconds")

@@ -6,6 +6,7 @@ import os
 import resource
 import socket
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from nnservice import engines
@@ -22,13 +23,15 @@ from nnservice.worker.tuner import max_threads
 _STACK = 4 << 20
 
 
-def live(control_fd: int, stats_fd: int, *unused: int) -> None:
+def live(control_fd: int, stats_fd: int, confine: Callable[[str], None]) -> None:
+    """`confine` takes the model's device. The model's files are not read before it has returned."""
     control = packets.adopt(control_fd)
     words = worker_stats.map_words(stats_fd)
-    packets.close_all([stats_fd, *unused])
+    os.close(stats_fd)
     files, load = _receive_model(control)
-    _confine(load.max_memory_bytes)
+    _limit_resources(load.max_memory_bytes)
     try:
+        confine(load.options.device)
         if load.purpose == pb.Load.PURPOSE_SUPPORTED_OPERATIONS:
             answers = [answer._asdict() for answer in engines.supported_operations(files, _options(load))]
             _report_loaded(control, service_pb2.SupportedOperations(operations=answers).SerializeToString())
@@ -57,7 +60,7 @@ def _receive_model(control: socket.socket) -> tuple[Files, pb.Load]:
         files[command.add_file] = SealedFile(fds[0])
 
 
-def _confine(memory: int) -> None:
+def _limit_resources(memory: int) -> None:
     """A model that wants too much gets an allocation error; if the machine runs out first, we die before the daemon."""
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
     resource.setrlimit(resource.RLIMIT_DATA, (memory if hard < 0 else min(memory, hard), hard))
