@@ -6,6 +6,8 @@ Each entry is a function of one node, and says which input shows the fault.
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from nnservice.engines.openvino import graph
 from nnservice.engines.openvino.graph import Model, Node, Port
 from nnservice.engines.openvino.library import ops, ov
@@ -47,6 +49,16 @@ def _strided_pointwise_convolution(node: Node) -> None:
     taken = ops.slice(x, graph.integers(*[0] * count), ends, graph.integers(*strides), axes).output(0)
     plain = {"strides": [1] * count, "pads_begin": [0] * count, "pads_end": [0] * count}
     graph.reroute(node.output(0), lambda: graph.again(node, {0: taken}, **plain))
+
+
+@_workaround("Convolution", "GroupConvolution")
+def _padding_wider_than_the_kernel(node: Node) -> None:
+    """In 8 bits, windows that are all padding, as a padded 1x1 kernel has, get wrong sums. So it stays in floats."""
+    kernel, given = node.get_input_partial_shape(1), node.get_attributes()
+    if kernel.is_static and given["auto_pad"] in ("explicit", "notset") and _is_dequantized(node.input_value(0)):
+        extents = list(kernel.to_shape())[-len(given["strides"]) :]
+        if (np.maximum(given["pads_begin"], given["pads_end"]) >= extents).any():
+            graph.hide(node.input_value(0))
 
 
 @_workaround("IsNaN", "IsInf", "IsFinite")
