@@ -6,17 +6,14 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from nnservice.cli import bench_inputs, bench_measure, printable
 from nnservice.cli.connection import add_target, connect
-from nnservice.cli.isolated import in_child
 from nnservice.cli.run import read_inputs
 from nnservice.client import Client
 from nnservice.client.model import PreparedModel
-from nnservice.client.source import Snapshot
 from nnservice.errors import InvalidArgument, UnknownModel
 from nnservice.numerics.elements import Array
 
@@ -111,7 +108,7 @@ def main(args: argparse.Namespace) -> int:
                 "load": bench_measure.under_load(exact, requests, args.concurrency[0], args.seconds, copy),
             }
         if args.profile:
-            report["profile_us"] = _profile(args, model, inputs)
+            report["profile_us"] = _profile(client, args, model, inputs)
     print(json.dumps(report, indent=2) if args.json else "\n".join(map(printable, _describe(report, args))))
     return 0
 
@@ -149,19 +146,13 @@ def _find(client: Client, name: str) -> PreparedModel:
         raise InvalidArgument(f"{name!r} is neither a file nor the name of a model that the daemon serves") from None
 
 
-def _trace(path: str, inputs: Mapping[str, Array], options: dict[str, Any]) -> list[dict[str, Any]]:
-    """This runs in a child process, and only that imports an engine."""
-    from nnservice.engines import Options, open_model
-
-    with closing(Snapshot(path)) as snapshot:
-        session = snapshot.complete(lambda files: open_model(files, Options(**options)))
-        return session.profile([inputs.get(spec.name) for spec in session.inputs], _PROFILED_RUNS)
-
-
-def _profile(args: argparse.Namespace, model: PreparedModel, inputs: Mapping[str, Array]) -> dict[str, float]:
+def _profile(
+    client: Client, args: argparse.Namespace, model: PreparedModel, inputs: Mapping[str, Array]
+) -> dict[str, float]:
     """Write the trace, and return each kind of operation's time in one run, the costliest first."""
     options = {name: value for name, value in _options(args).items() if name not in _TRIAL_OPTIONS}
-    events = in_child(_trace, args.model, inputs, options | {"engine": model.engine})
+    options["engine"] = model.engine
+    events = client.inspect(args.model, samples=inputs, profiled_runs=_PROFILED_RUNS, **options)["traceEvents"]
     try:
         args.profile.write_text(json.dumps({"traceEvents": events}))
     except OSError as error:

@@ -1,6 +1,6 @@
-"""Show a model's inputs, outputs and operations, and the engine that would run it. It needs no daemon.
+"""Show a model's inputs, outputs and operations, and the engine that would run it.
 
-Exits 1 if an operation is unsupported.
+A worker of the daemon reads the model. Exits 1 if an operation is unsupported.
 """
 
 import argparse
@@ -9,54 +9,26 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from nnservice import engines
 from nnservice.cli import printable
-from nnservice.client.source import load
-from nnservice.engines.catalogue import Format
-from nnservice.engines.onnx.model import OnnxModel
-from nnservice.memory.sealed import Files
-from nnservice.model.signature import TensorSpec
+from nnservice.cli.connection import add_target, connect
+
+_LABELS_SHOWN, _LONGEST = 5, 200  # --json has all of the metadata
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an ONNX, NNAPI, .tflite or OpenVINO IR file")
+    parser.add_argument("model", metavar="MODEL", help="an ONNX, .ort, NNAPI, .tflite or OpenVINO IR file")
     parser.add_argument("--optimized", action="store_true", help="also list the graph that really runs")
     parser.add_argument("--engine", default="", help="an engine's name, or auto; by default, the format's own")
+    parser.add_argument("--signature", default="", help="of a .tflite model; by default serving_default")
     parser.add_argument("--json", action="store_true")
+    add_target(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    options = engines.Options(engine=args.engine)
-    report = load(args.model, lambda files: _report(files, options, args.optimized))
+    with connect(args) as client:
+        report = client.inspect(args.model, optimized=args.optimized, engine=args.engine, signature=args.signature)
     print(json.dumps(report) if args.json else "\n".join(map(printable, _lines(report))))
     return 1 if report["unsupported"] else 0
-
-
-def _report(files: Files, options: engines.Options, optimized: bool) -> dict[str, Any]:
-    kind, answers = Format.of(files), engines.supported_operations(files, options)
-    refused = [
-        {"index": index, "operation": answer.operation, "reason": answer.reason}
-        for index, answer in enumerate(answers)
-        if not answer.supported
-    ]
-    session = None if refused else engines.open_model(files, options)
-    # Only an ONNX file tells its signature without an engine's help.
-    signature = session or (OnnxModel.read(files, options.max_tensor_bytes) if kind is Format.ONNX else None)
-    report = {
-        "format": kind.value,
-        "engine": session.engine if session else None,
-        "reason": session and (session.reason or ("as asked" if options.engine else "the default for this format")),
-        "inputs": list(map(_tensor, signature.inputs if signature else ())),
-        "outputs": list(map(_tensor, signature.outputs if signature else ())),
-        "operations": [answer.operation for answer in answers],
-        "unsupported": refused,
-    }
-    return report | {"optimized": [node._asdict() for node in session.optimized()]} if session and optimized else report
-
-
-def _tensor(spec: TensorSpec) -> dict[str, Any]:
-    described = {"name": spec.name, "type": str(spec.type), "shape": spec.shape, "summary": str(spec)}
-    return described | {"scale": spec.scale, "zero_point": spec.zero_point} if spec.scale else described
 
 
 def _tally(kinds: Iterable[str]) -> str:
@@ -67,11 +39,19 @@ def _tally(kinds: Iterable[str]) -> str:
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"format: {report['format']}"
     yield f"engine: {report['engine']} ({report['reason']})" if report["engine"] else "engine: none can run it"
+    yield from (f"warning: {warning}" for warning in report["warnings"])
+    if report.get("signatures"):
+        marked = (f"{name} (shown)" if name == report["signature"] else name for name in report["signatures"])
+        yield f"signatures: {', '.join(marked)}"
     for side in "inputs", "outputs":
         yield f"{side}:"
         for tensor in report[side]:
             steps = f", scale {tensor['scale']:.7g}, zero point {tensor['zero_point']}" if "scale" in tensor else ""
-            yield f"  {tensor['name']}: {tensor['summary']}{steps}"
+            aliases = f", also called {', '.join(tensor['aliases'])}" if "aliases" in tensor else ""
+            yield f"  {tensor['name']}: {tensor['summary']}{steps}{aliases}"
+    if report["metadata"]:
+        yield "metadata:"
+        yield from _metadata(**report["metadata"])
     yield f"operations: {_tally(report['operations'])}"
     yield "unsupported:" if report["unsupported"] else "unsupported: none"
     for refusal in report["unsupported"]:
@@ -80,3 +60,13 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"optimized: {_tally(node['kind'] for node in report['optimized'])}"
         for node in report["optimized"]:
             yield f"  {', '.join(node['outputs'])} = {node['kind']}({', '.join(node['inputs'])})"
+
+
+def _metadata(
+    properties: dict[str, str] | None = None, labels: dict[str, list[Any]] | None = None, **fields: Any
+) -> Iterator[str]:
+    for name, value in [*fields.items(), *(properties or {}).items()]:
+        yield f"  {name}: {value if len(str(value)) <= _LONGEST else str(value)[:_LONGEST] + '...'}"
+    for output, classes in (labels or {}).items():
+        more = ", ..." if len(classes) > _LABELS_SHOWN else ""
+        yield f"  labels of {output}: {len(classes)} ({', '.join(map(str, classes[:_LABELS_SHOWN]))}{more})"

@@ -176,6 +176,7 @@ class AsyncClient:
     capabilities = _awaited(_Core.capabilities)
     status = _awaited(_Core.status)
     supported_operations = _awaited(_Core.supported_operations)
+    inspect = _awaited(_Core.inspect)
     prepare = _awaited(_Core.prepare)
     prepare_from_cache = _awaited(_Core.prepare_from_cache)
     model = _awaited(_Core.model)

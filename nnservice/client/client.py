@@ -54,6 +54,7 @@ class Client:
     capabilities = _blocking(_Core.capabilities)
     status = _blocking(_Core.status)
     supported_operations = _blocking(_Core.supported_operations)
+    inspect = _blocking(_Core.inspect)
     prepare = _blocking(_Core.prepare)
     prepare_from_cache = _blocking(_Core.prepare_from_cache)
     model = _blocking(_Core.model)

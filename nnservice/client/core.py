@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import json
 import operator
 import os
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import partial
-from typing import Generic, TypeVar, Unpack
+from typing import Any, Generic, TypeVar, Unpack
 
 from nnservice.channel.wire import pack_order
 from nnservice.client import background
@@ -65,6 +66,22 @@ class Core(Generic[M, B]):
         async with _snapshot(source, files, None) as snapshot:
             answer = await upload(self.connection, "GetSupportedOperations", head, snapshot, pb.SupportedOperations)
         return list(answer.operations)
+
+    async def inspect(
+        self,
+        source: ModelSource,
+        *,
+        files: Mapping[str, Bytes] | None = None,
+        optimized: bool = False,
+        samples: Samples | None = None,
+        profiled_runs: int = 0,
+        **options: Unpack[ModelOptions],
+    ) -> dict[str, Any]:
+        """What `nnservice inspect --json` prints; with `profiled_runs`, a trace of that many runs on `samples`."""
+        head = prepare_request("medium", options)
+        head.inspect.optimized, head.inspect.profiled_runs = optimized, profiled_runs
+        async with _snapshot(source, files, samples) as snapshot:
+            return dict(json.loads((await upload(self.connection, "Inspect", head, snapshot, pb.Inspection)).json))
 
     async def prepare(
         self,

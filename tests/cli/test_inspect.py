@@ -1,11 +1,19 @@
 import json
+import random
 
 import numpy as np
 import onnx
 import onnx.parser
+import pytest
 
 from nnservice import cli
 from nnservice.model import Builder, Op
+from tests.engines.models import tflite_add, tflite_signatures
+
+
+@pytest.fixture(autouse=True)
+def shared_daemon(daemon, monkeypatch):
+    monkeypatch.setenv("NNSERVICE_TARGET", daemon.target)
 
 
 def inspect(capsys, *arguments):
@@ -61,3 +69,35 @@ def test_a_damaged_model_is_one_line(tmp_path, capsys):
     (tmp_path / "m.onnx").write_bytes(b"\xff" * 20)
     code, text = inspect(capsys, tmp_path / "m.onnx")
     assert (code, text.count("\n"), text.startswith("nnservice inspect: ")) == (1, 1, True)
+
+
+def test_signatures_are_listed_by_a_private_daemon(tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("NNSERVICE_TARGET")
+    (tmp_path / "m.tflite").write_bytes(tflite_signatures())
+    text = inspect(capsys, tmp_path / "m.tflite", "--signature", "aux")[1]
+    assert "signatures: aux (shown), serving_default\n" in text
+    assert "  negated: float32[2], also called aux_out:0\n" in text
+
+
+def test_metadata_and_class_labels(tmp_path, capsys):
+    header = '<ir_version: 10, producer_name: "me", opset_import: ["": 21, "ai.onnx.ml": 1]>'
+    body = 'y = ai.onnx.ml.ZipMap<classlabels_strings = ["cat", "dog"]>(p)'
+    text = f"{header} g (float[N, 2] x) => (seq(map(string, float)) y) {{ p = Softmax(x) {body} }}"
+    model = onnx.parser.parse_model(text)
+    onnx.helper.set_model_props(model, {"licence": "MIT"})
+    onnx.save(model, tmp_path / "m.onnx")
+    shown = inspect(capsys, tmp_path / "m.onnx")[1]
+    assert "metadata:\n  producer: me\n  graph_name: g\n  licence: MIT\n  labels of y: 2 (cat, dog)\n" in shown
+
+
+def test_no_damage_to_a_tflite_file_kills_the_command(tmp_path, capsys):
+    def missing_operand(model):
+        model.subgraphs[0].operators[0].inputs = [-1, -1]
+
+    chance, sound = random.Random(0), tflite_signatures()
+    damaged = [sound[:at] + b"\xff" + sound[at + 1 :] for at in chance.sample(range(len(sound)), 8)]
+    for content in [*damaged, tflite_add(edit=missing_operand)]:
+        (tmp_path / "m.tflite").write_bytes(content)
+        code, text = inspect(capsys, tmp_path / "m.tflite")
+        assert text.startswith("format: " if code == 0 else ("format: ", "nnservice inspect: "))
+    assert code == 1

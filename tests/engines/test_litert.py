@@ -152,7 +152,7 @@ def test_serving_default_runs_unless_another_signature_is_chosen(client, engine)
     with client.prepare(tflite_signatures(), engine=engine) as model:
         assert [(spec.name, spec.aliases) for spec in model.outputs] == [("size", ("serving_default_out:0",))]
         assert model.run({"x": x})["size"].tolist() == [1, 2]
-        assert model.run({"serving_default_x:0": x})["size"].tolist() == [1, 2]
+        assert model.run({"serving_default_x:0": x})["serving_default_out:0"].tolist() == [1, 2]
     with client.prepare(tflite_signatures(), engine=engine, signature="aux") as model:
         assert model.run({"x": x})["negated"].tolist() == [-1, 2]
 

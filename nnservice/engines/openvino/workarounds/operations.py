@@ -136,6 +136,29 @@ def _product_with_a_vector(node: Node) -> None:
     graph.reroute(node.output(0), lambda: ops.squeeze(graph.again(node, matrices, **given), graph.integers(*added)))
 
 
+@_workaround("MatMul")
+def _product_with_one_column(node: Node) -> None:
+    """If an addition broadcasts the one column to three, a scale of three is still fused in, and the run fails."""
+    y = node.output(0)
+    if graph.rank(y) and y.partial_shape[-1] == 1:
+        widened = (r for r in graph.readers(y) if r.get_type_name() in ("Add", "Subtract") and graph.rank(r.output(0)))
+        if any(reader.output(0).partial_shape[-1] != 1 for reader in widened):
+            graph.hide(y)
+
+
+@_workaround("Add", "Subtract")
+def _second_bias(node: Node) -> None:
+    """In Gemm, Transpose of [1, 1], Sub of a constant, the second constant takes the place of the Gemm's bias."""
+    if not graph.is_constant(node.input_value(1)) and not graph.is_constant(node.input_value(0)):
+        return
+    for port in node.input_values():
+        source = port
+        while graph.kind(source) in ("Transpose", "Reshape", "Squeeze", "Unsqueeze"):
+            source = source.get_node().input_value(0)
+        if source != port and graph.kind(source) == "Add" and "MatMul" in map(graph.kind, source.node.input_values()):
+            graph.hide(port)
+
+
 @_workaround("Add", "Subtract", "Multiply", "Divide", "Power", "Maximum", "Minimum")
 def _constant_of_higher_rank(node: Node) -> None:
     """Fusions lose the axes that a constant adds, as an epsilon of shape [1, 1, 1] does to a matrix's variance."""
