@@ -7,7 +7,6 @@ import signal
 import socket
 
 import numpy as np
-import psutil
 import pytest
 
 from nnservice.v1 import execution_pb2 as ex
@@ -15,6 +14,7 @@ from tests import graphs
 from tests.daemons import Daemon, eventually
 from tests.graphs import FOREVER
 from tests.wire import Side, at
+from tests.worker.support import worker_of
 
 CANCELLED, LATE, SHORT = ex.Error.KIND_CANCELLED, ex.Error.KIND_MISSED_DEADLINE, ex.Error.KIND_OUTPUT_INSUFFICIENT_SIZE
 
@@ -55,12 +55,6 @@ class Pipe:
         return {id_: result.error.kind for id_, result in self.receive(count).items() if result.HasField("error")}
 
 
-@pytest.fixture
-def side(daemon):
-    with Side(daemon) as side:
-        yield side
-
-
 @pytest.fixture(scope="module")
 def one_core():
     daemon = Daemon("--cores", 1, "--max-queue", 8)
@@ -76,10 +70,6 @@ def narrow(one_core):
         pipe.receive(1)
         yield pipe
     eventually(lambda: one_core.metric("nnservice_executions_running") == 0)
-
-
-def worker_of(daemon, model):
-    return psutil.Process(next(row.worker_pid for row in daemon.status().models if model.startswith(row.id)))
 
 
 def executions(daemon, model):
@@ -269,3 +259,12 @@ def test_results_that_did_not_fit_are_delivered_without_running_again(start_daem
         assert call(6, room=2).error.kind == SHORT
         assert call(2, room=2).outputs[0].shape == [2]  # this drops what was kept
         assert call(4, room=6, deliver=True).outputs[0].shape == [4]
+
+
+def test_an_execution_can_limit_its_wait_and_the_queue_that_it_joins(one_core, narrow):
+    limits = {1: {"queue_timeout_ns": 1_000_000}, 2: {"queue_timeout_ns": 10**11, "max_queue": 2}, 3: {"max_queue": 2}}
+    narrow.send({0: FOREVER, 1: 1, 2: 1, 3: 1}, control=limits)
+    assert narrow.errors(1) == {3: ex.Error.KIND_RESOURCE_EXHAUSTED}
+    eventually(lambda: one_core.metric("nnservice_executions_running") == 1)
+    narrow.send(cancel=[0])
+    assert narrow.errors(3) == {0: CANCELLED, 1: LATE}
