@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint generate testbeds conformance node-tests differential test-fp16 test-big-endian test-vsock test-image soak bench-setup bench
+.PHONY: demo test lint generate testbeds conformance node-tests differential test-clients test-fp16 test-big-endian test-vsock test-image soak bench-setup bench
 
 demo: .venv/base
 	$(BIN)/python examples/demo.py
@@ -36,6 +36,13 @@ node-tests: .venv/dev
 # Random graphs on every engine that reads ONNX, against NumPy.
 differential: .venv/dev
 	$(BIN)/python -m tests.differential --count 100000
+
+# KServe's SDK and MLServer need different versions of their own dependencies, so each has a venv.
+test-clients: .venv/dev
+	for each in kserve==0.21.0 mlserver==1.7.0; do \
+		venv=.testbeds/with-$${each%==*}; $(PYTHON) -m venv $$venv && $$venv/bin/pip install --quiet $$each -e . || exit; \
+	done
+	$(BIN)/pytest -q -m testbed tests/open_inference/test_other_clients.py
 
 test-fp16: .venv/dev
 	FP16_ALL_BLOCKS=1 $(BIN)/pytest tests/numerics/test_fp16_digests.py

@@ -5,7 +5,7 @@ import pytest
 import tritonclient.grpc as triton
 
 from tests.daemons import Daemon, eventually
-from tests.open_inference import support
+from tests.open_inference import cases, support
 
 
 @pytest.fixture(scope="session")
@@ -13,6 +13,7 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     for name, model in support.MODELS.items():
         onnx.save(model, folder / f"{name}.onnx")
+    cases.save(folder, "undeclared", {"backend": "onnxruntime"}, {1: support.MODELS["add"]})
     (folder / "batched.toml").write_text("max_batch = 8")
     with contextlib.closing(Daemon("--models", folder, "--pool-root", "/dev/shm")) as daemon:
         eventually(lambda: daemon.get("/readyz")[0] == 200 or "did not load" in daemon.log, 120)

@@ -310,5 +310,6 @@ DIFFERENCES = {
         "OK",
         "INVALID_ARGUMENT",
     ),
+    "a vector": (lambda client: client.infer("undeclared", tensors(x=f32(1, 2))), "OK", "INVALID_ARGUMENT"),
     "timeout": (_add(timeout=1), "DEADLINE_EXCEEDED", "OK"),
 }

@@ -1,9 +1,12 @@
 """Ensembles at work. tests/repository/test_config.py has their loading."""
 
+import asyncio
 import contextlib
 import os
 import random
+import re
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,9 +15,10 @@ import onnx
 import pytest
 import tritonclient.grpc as triton
 
+from nnservice import AsyncClient, Client, errors
 from nnservice.v1 import service_pb2 as pb
 from tests import graphs
-from tests.daemons import Daemon, eventually
+from tests.daemons import NNSERVICE, Daemon, eventually
 from tests.graphs import FOREVER, f32
 from tests.open_inference.cases import declared, save
 from tests.open_inference.support import Segment, refused, shared_input, shared_output, tensors
@@ -201,3 +205,42 @@ def test_our_own_protocol_converts_and_measures(server):
     assert [output.data for output in result.outputs] == [f32(4, 5).tobytes(), f32(3, 4).tobytes()]
     assert result.timing.driver_ns > result.timing.engine_ns > 0
     assert any((row.name, row.engine) == ("both", "ensemble") and row.executions for row in server.status().models)
+
+
+@pytest.mark.parametrize("target", ["target", "tcp_target"])
+def test_it_is_a_model_like_any_other_to_our_client(server, target):
+    with Client(getattr(server, target)) as client:
+        model = client.model("both")
+        assert {name: y.tolist() for name, y in model.run({"x": [1, 2]}).items()} == {"y": [4, 5], "t": [3, 4]}
+        assert model.submit([f32(0)]).result()["y"] == 3
+        with model.bind([f32(1)]) as bound:
+            bound.run()
+            assert bound.outputs["y"] == 4
+        for n in 3, 1_000_000, 0:
+            assert np.array_equal(client.model("growing").run([[n]])["y"], np.arange(n))
+        with pytest.raises(errors.MissedDeadline):
+            client.model("nested").run([[FOREVER], f32(0)], timeout=0.05)
+
+    async def main():
+        async with AsyncClient(getattr(server, target)) as client:
+            return (await (await client.model("twice")).run([f32(1)]))["y"]
+
+    assert asyncio.run(main()) == 3
+
+
+def test_a_local_client_gives_it_pools(server):
+    with Client(server.target) as client:
+        pool = client.pool(1024)
+        x, y = pool.array((2,), np.float32), pool.array((2,), np.float32)
+        x[:] = 1, 2
+        client.model("twice").run({"x": x}, outputs={"y": y})
+        assert y.tolist() == [3, 4]
+
+
+def test_the_commands(server, tmp_path):
+    np.save(tmp_path / "x.npy", f32(1, 2))
+    command = [*NNSERVICE, "run", "twice", tmp_path / "x.npy", "-o", tmp_path / "y.npy", "--target", server.target]
+    subprocess.run(command, check=True)
+    assert np.load(tmp_path / "y.npy").tolist() == [3, 4]
+    status = subprocess.run([*NNSERVICE, "status", "--target", server.target], capture_output=True, text=True).stdout
+    assert re.search(r"^model twice: ensemble, \d+ executions$", status, re.MULTILINE), status

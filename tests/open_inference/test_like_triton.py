@@ -29,6 +29,7 @@ def real_triton(tmp_path_factory):
         for role in "input", "output":
             config[role] = [cases.declared_like(tensor, name == "batched") for tensor in getattr(model.graph, role)]
         cases.save(folder, name, config, {1: model})
+    cases.save(folder, "undeclared", {"backend": "onnxruntime"}, {1: MODELS["add"]})
     with (
         contextlib.closing(NativeTriton(folder)) as triton,
         tritonclient.grpc.InferenceServerClient(triton.grpc) as client,

@@ -72,6 +72,12 @@ def _checked(config: Any) -> Any:
         raise InvalidModel('platform: "ensemble" and ensemble_scheduling go together, but it has only one of them')
     if engine_of(config) == ENSEMBLE:
         check_wiring(config)
+    elif (
+        config.max_batch_size > 1
+        and not (config.input and config.output)
+        and not config.WhichOneof("scheduling_choice")
+    ):
+        config.dynamic_batching.SetInParent()  # as Triton does when it completes a config from the model
     return config
 
 
