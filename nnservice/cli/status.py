@@ -30,6 +30,7 @@ def main(args: argparse.Namespace) -> int:
         )
         for row in status.models:
             worker = f"worker {row.worker_pid}, {row.executions} executions" if row.worker_pid else "no worker"
+            worker = f"{row.executions} executions" if row.engine == "ensemble" else worker
             failure = f"; its last worker {row.failure}" if row.failure else ""
             name = f" {row.name}" if row.name else ""
             print(

@@ -109,7 +109,10 @@ class InferenceService:
             if prepared.unheld_since:
                 prepared.unheld_since = monotonic()
             return prepared
-        return self.repository.find(model, version)
+        by_id = () if model in self.repository.served else self.repository.ensembles()
+        return next((served for served in by_id if served.info.id == model), None) or self.repository.find(
+            model, version
+        )
 
     def find_model(self, caller: Caller, model: str, version: str = "") -> Prepared:
         target = self.resolve(caller, model, version)
@@ -246,9 +249,9 @@ class InferenceService:
         for model in self._models.all():
             if caller.rights >= Rights.ADMIN or model.name or any(lease.user == user for lease in model.holds):
                 status.models.append(model.status())
-        for versions in self.repository.served.copy().values():
-            for served in (served for served in versions.values() if not served.model):
-                status.models.add(name=served.name, engine=served.info.engine, executions=served.statistics.successes)
+        for served in self.repository.ensembles():
+            info, executions = served.info, served.statistics.successes
+            status.models.add(id=info.id[:12], name=served.name, engine=info.engine, executions=executions)
         return status
 
     async def close(self) -> None:

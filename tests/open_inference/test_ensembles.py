@@ -5,6 +5,7 @@ import contextlib
 import os
 import random
 import re
+import shutil
 import signal
 import subprocess
 import threading
@@ -229,12 +230,26 @@ def test_it_is_a_model_like_any_other_to_our_client(server, target):
 
 
 def test_a_local_client_gives_it_pools(server):
+    with Client(server.target) as client, client.create_pool(1024) as pool:
+        x, y, t = (pool.tensor(64 * n, (2,), np.float32) for n in range(3))
+        x.array[:] = 1, 2
+        client.model("both").run({"x": x}, outputs={"y": y, "t": t})
+        assert (y.array.tolist(), t.array.tolist()) == ([4, 5], [3, 4])
+        with pytest.raises(errors.OutputInsufficientSize) as caught:
+            client.model("twice").execute([x], [pool.region(512, 4)])
+        assert caught.value.shapes == {"y": (2,)}
+
+
+def test_a_handle_follows_an_ensemble_whose_tensors_change(server, stock):
+    write(server.models, "turning", [X], [Y, declared("t", "FP32", [-1])], "add x=x > y=t", "add x=t > y=y")
+    stock.load_model("turning")
     with Client(server.target) as client:
-        pool = client.pool(1024)
-        x, y = pool.array((2,), np.float32), pool.array((2,), np.float32)
-        x[:] = 1, 2
-        client.model("twice").run({"x": x}, outputs={"y": y})
-        assert y.tolist() == [3, 4]
+        model = client.model("turning", version=1)
+        assert model.run([f32(0)])["y"] == 2
+        shutil.rmtree(server.models / "turning")
+        write(server.models, "turning", [X], [declared("t", "FP32", [-1]), Y], "add x=x > y=t", "twice x=t > y=y")
+        stock.load_model("turning")
+        assert {name: y.tolist() for name, y in model.run([f32(0)]).items()} == {"t": [1], "y": [3]}
 
 
 def test_the_commands(server, tmp_path):
@@ -243,4 +258,4 @@ def test_the_commands(server, tmp_path):
     subprocess.run(command, check=True)
     assert np.load(tmp_path / "y.npy").tolist() == [3, 4]
     status = subprocess.run([*NNSERVICE, "status", "--target", server.target], capture_output=True, text=True).stdout
-    assert re.search(r"^model twice: ensemble, \d+ executions$", status, re.MULTILINE), status
+    assert re.search(r" twice: ensemble, .* [1-9]\d* executions$", status, re.MULTILINE), status

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tritonclient.grpc import model_config_pb2
 
+from nnservice import Client
 from nnservice.daemon.repository.config.fields import FIELDS, entry_for
 from nnservice.v1 import service_pb2 as pb
 from nnservice.v1.foreign import open_inference
@@ -58,6 +59,8 @@ def test_the_version_policy_chooses_what_is_served(folder):
         folder.write("add/config.pbtxt", "version_policy { all {} }")
         eventually(lambda: versions(folder) == [3, 2, 1])
         assert [k(), k("1"), k("2"), k("3")] == [3, 1, 2, 3]
+        with Client(daemon.target) as ours:
+            assert [ours.model("add", version=n).run([graphs.f32(0)])["y"] for n in (None, 1, 2)] == [3, 1, 2]
 
         for broken, reason in ("version_policy {", "config.pbtxt"), ("version_policy { latest {} }", "allows none"):
             folder.write("add/config.pbtxt", broken)

@@ -29,7 +29,7 @@ _MAX_NESTING = 16
 
 
 class Repository:
-    """`find`, `served` and `index` never block. `load` and `unload` do."""
+    """`find`, `served`, `ensembles` and `index` never block. `load` and `unload` do."""
 
     def __init__(self, host: Host) -> None:
         self._host, self._root = host, host.settings.models
@@ -58,6 +58,9 @@ class Repository:
             if not version or version.lstrip("0") == str(number).lstrip("0"):
                 return served
         raise UnknownModel(f"model {name!r} is served in version {', '.join(map(str, versions))}, not {version[:80]!r}")
+
+    def ensembles(self) -> list[Served]:
+        return [served for versions in self.served.copy().values() for served in versions.values() if not served.model]
 
     def index(self) -> list[Row]:
         return [row for _, entry in sorted(self._entries.copy().items()) for row in entry.rows()]

@@ -1,5 +1,6 @@
 """One version of a model in --models, as requests find it."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -43,7 +44,10 @@ class Served:
         if self.model:
             return self.model.info
         inputs, outputs = ([spec.pack() for spec in specs] for specs in self.signature)
-        return pb.ModelInfo(id=self.name, engine=ENSEMBLE, inputs=inputs, outputs=outputs)
+        info = pb.ModelInfo(id=f"{self.version}/{self.name}", engine=ENSEMBLE, inputs=inputs, outputs=outputs)
+        # The id changes with its tensors, which is how a client learns that it must ask for them again.
+        info.id = hashlib.sha256(info.SerializeToString(deterministic=True)).hexdigest()
+        return info
 
     @cached_property
     def batched(self) -> bool:
