@@ -145,7 +145,9 @@ async def texts(daemon: Daemon, shortest: int, longest: int, with_peers: bool) -
             contenders[name] = in_tasks(callers(model.run, requests, CALLERS))
         if with_peers and Triton.PROGRAM:
             contenders |= await best_triton(stack, daemon.home / "triton", requests)
-        return await race(f"MiniLM, {shortest} to {longest} tokens, {CALLERS} callers", contenders, 1.0)
+        return await race(
+            f"MiniLM, {shortest} to {longest} tokens, {CALLERS} callers", contenders, 1.0 if with_peers else 1.5
+        )
 
 
 def chunk(seed: int) -> Inputs:

@@ -86,7 +86,7 @@ class Scheduler:
                     return ()
                 self._words[worker_stats.ALONE] = first.channel.id
                 self._words[worker_stats.ALONE_ID] = first.id & worker_stats.ID_MASK
-            if self._batcher is None or first.alone or first.unbatched:
+            if self._batcher is None or first.alone or first.unbatched or not self._batcher.pays(len(queue)):
                 jobs: Sequence[Job] = (queue.pop(0),)
             elif not (jobs := self._take_batch(self._batcher, level)):
                 return ()
@@ -106,7 +106,7 @@ class Scheduler:
 
         It needs no lock: `take` acts only while jobs are queued, and CPython switches threads only at calls and loops.
         """
-        if self.queued or not self.free or (self._batcher and (jobs > 1 or self._batcher.waits)):
+        if self.queued or not self.free or (self._batcher and self._batcher.pays(jobs)):
             return 0
         self.free -= 1
         self._words[RUNNING] = used = self.slots - self.free

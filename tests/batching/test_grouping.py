@@ -14,8 +14,8 @@ PADDED = BatchLayout((TensorLayout((ROWS, 0)), TensorLayout(())), (TensorLayout(
 
 
 def job(length, rows=1, arrived=0, deadline=0, shared=0):
-    binding = SimpleNamespace(inputs=[np.zeros((rows, length)), np.array(shared)], batch_info=None)
-    return SimpleNamespace(binding=binding, length=length, rows=rows, arrived=arrived, deadline=deadline)
+    binding = SimpleNamespace(inputs=[np.zeros((rows, length)), np.array(shared)], batch_info=None, size=0)
+    return SimpleNamespace(binding=binding, length=length, rows=rows, arrived=arrived, deadline=deadline, engine_ns=MS)
 
 
 def work(jobs):
@@ -72,6 +72,18 @@ def trained(delay=0, cores=1):
 def test_a_lone_request_never_waits():
     lone = [job(1)]
     assert trained().pick(lone, 0) == lone
+
+
+@pytest.mark.parametrize(("engine_ns", "size"), [(5_000, 0), (100_000, 1 << 20)], ids=["tiny", "mostly copying"])
+def test_runs_that_cost_less_than_joining_them_are_left_alone(engine_ns, size):
+    batcher, lone, waiting = trained(), job(1), [job(1) for _ in range(32)]
+    lone.engine_ns, lone.binding.size = engine_ns, size
+    batcher.record([lone], 0)
+    assert batcher.pick(waiting, 0) == waiting[:1]
+
+    for _ in range(3):
+        batcher.record([job(1)], 0)
+    assert len(batcher.pick(waiting, 0)) > 1
 
 
 def test_a_batch_is_no_larger_than_a_deadline_allows():

@@ -24,12 +24,15 @@ _MOST_CONSIDERED = 1024
 _MAX_SHARED_BYTES = 1 << 20  # a larger shared input costs more to compare than a batch saves
 _MAX_GROUPS = 1024
 _PADDING_WEIGHT = 2
+# What queueing, joining and splitting cost, in ns. A run that takes less than its share of them cannot gain.
+_PER_BATCH, _PER_REQUEST, _PER_BYTE = 150_000, 20_000, 0.4
+_FORGETTING = 0.99  # for each batch, so that now and then a request runs alone and is timed
 _DEADLINE_MARGIN = 1.5  # times the least time measured
 
 
 class Batcher:
     def __init__(self, layout: BatchLayout, max_rows: int, delay: int, cores: int) -> None:
-        self.concurrency, self.waits = cores, delay > 0
+        self.concurrency = cores
         self._layout, self._max_rows, self._delay = layout, max_rows, delay
         self._shared = [index for index, tensor in enumerate(layout.inputs) if tensor and tensor.axis is None]
         self._has_masks = any(tensor and tensor.is_mask for tensor in layout.inputs)
@@ -37,11 +40,16 @@ class Batcher:
         self._costs_of = functools.lru_cache(_MAX_GROUPS)(lambda others: Costs())
         self._running: dict[int, tuple[Costs, int, int, int]] = {}  # by thread: its batch's rows, work and start
         self._recording = Lock()
+        self._most_saved = 1e6  # ns for each request, if the engine ran a batch for nothing
+
+    def pays(self, waiting: int) -> bool:
+        """Whether so many requests should go through `pick`, rather than run at once and in place."""
+        return self._delay > 0 or (waiting > 1 and self._most_saved > _PER_REQUEST + _PER_BATCH / waiting)
 
     def pick(self, waiting: Sequence[Job], now: int) -> list[Job] | int:
         """The most urgent job and those that are best run with it, or a time until which to wait for more."""
         head = waiting[0]
-        if len(waiting) == 1 and not self._delay:
+        if not self.pays(len(waiting)):
             return [head]
         self._running.pop(get_ident(), None)
         first = head.binding.batch_info or self._measure(head)
@@ -90,7 +98,12 @@ class Batcher:
 
     def record(self, jobs: Sequence[Job], now: int) -> None:
         """The time since `pick` counts, with all copying. A lone request's does not: it may have had every core."""
-        if picked := self._running.pop(get_ident(), None):
+        if len(jobs) > 1:
+            self._most_saved *= _FORGETTING
+        else:  # it falls at once, and rises by doubling, to ignore stalls
+            saved = jobs[0].engine_ns - _PER_BYTE * jobs[0].binding.size
+            self._most_saved = min(saved, max(2 * self._most_saved, _PER_REQUEST))
+        if self._running and (picked := self._running.pop(get_ident(), None)):
             costs, rows, work, began = picked
             if len(jobs) > 1 or rows == self.rows(jobs[0]):  # or it is the repeat of one member of a failed batch
                 with self._recording:

@@ -72,7 +72,9 @@ class Costs:
         # The first runs of a shape are slow in most engines, so a size that has few times is tried again sooner.
         ages = (self._spent - last_runs) / (least * 2 ** (sizes / _STEPS)) * (_REMEMBERED / counts) ** 3
         hoped = np.interp(_SIZES, sizes, least * _AGING ** np.minimum(ages, _OLDEST))
-        hoped[np.abs(_SIZES[:, None] - sizes).min(1) >= _STEPS] = least.min() * _UNTRIED
+        untried = np.abs(_SIZES[:, None] - sizes).min(1) >= _STEPS
+        best = sizes[(least * _LATENCY[sizes.astype(int)]).argmin()]
+        hoped[untried & (best + 2 * _STEPS > _SIZES)] = least.min() * _UNTRIED  # growth stops where the gains do
         self._scores = hoped * _LATENCY
         self._ranking = self._scores.argsort().tolist()
 
