@@ -47,8 +47,7 @@ class AsyncExecution(Binding[AsyncFence], AsyncClosing):
         """Have the worker check and map the arguments. `bind` calls it."""
         self._turn = asyncio.Lock()
         if self._in_place:
-            pipeline, _ = self._local.pipeline()
-            layout = await pipeline.with_memory(self._plan.take)
+            layout = await self._local.pipeline().with_memory(self._plan.take)
             fill(layout, self._values)
             await self._local.execute_async(self._plan, layout, self._validation)
             self._show(layout)

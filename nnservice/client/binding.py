@@ -178,13 +178,13 @@ class Binding(Handle, Generic[F]):
         return expected
 
     def _begin(self, timeout: float | None, inputs_ready: bool = True) -> RunOptions:
-        self.check()
-        if self._model.closed or self._places or self._fence:
-            for handle in (self._model, *self._places):
+        if self.closed or self._model.closed or self._places or self._fence or self._owner is not self.connection.owner:
+            for handle in (self, self._model, *self._places):
                 handle.check()
             self._retire_fence()
-        for spec, array in self._narrowed if inputs_ready else ():
-            check_narrowing(array, spec.type, f"input {spec.name!r}")
+        if self._narrowed and inputs_ready:
+            for spec, array in self._narrowed:
+                check_narrowing(array, spec.type, f"input {spec.name!r}")
         return self._options if timeout is None else self._options._replace(deadline=deadline_of(timeout))
 
     def _retire_fence(self) -> None:

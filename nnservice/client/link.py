@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from nnservice.channel import packets
 from nnservice.channel.burst import MAX_ATTEMPTS
+from nnservice.channel.receiver import Receiver
 from nnservice.channel.staging import NeedsPool
 from nnservice.channel.wire import pack_order, unpack_error
 from nnservice.client import background, loans
@@ -29,6 +30,7 @@ class WorkerLink:
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._connection, self.staging = runner, runner.connection, runner.describer.staging
+        self.polls = runner.info.options.preference != pb.PREFERENCE_LOW_POWER
         self._lease = ""  # under which the pools were registered
         self._channels = weakref.WeakSet[socket.socket]()
         self.pools: dict[int, tuple[Mapping, Descriptor] | None] = {}
@@ -137,12 +139,20 @@ class PipelineLink:
 
     def __init__(self, link: WorkerLink) -> None:
         self._link = link
+        self._receiver: Receiver | None = None
+
+    def poll(self) -> None:
+        """Wait a moment for a reply, which is quicker than being woken for it."""
+        if self._receiver:
+            self._receiver.poll(briefly=True)
 
     async def add_pool(self, size: int) -> tuple[int, memoryview]:
         return await background.wait(self._link.add_pool(size))
 
     async def open_burst(self, previous: int) -> socket.socket:
-        return (await background.wait(self._link.open_burst(previous, pipelined=True)))[0]
+        channel, _ = await background.wait(self._link.open_burst(previous, pipelined=True))
+        self._receiver = Receiver(channel, self._link.polls)
+        return channel
 
 
 def _allocate(size: int) -> tuple[Descriptor, Mapping]:

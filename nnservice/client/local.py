@@ -20,9 +20,9 @@ from nnservice.client.runner import Answer, Replaced, Runner
 from nnservice.client.window import Window
 from nnservice.errors import Error
 from nnservice.numerics.elements import Array, ElementType, decode
-from nnservice.v1 import service_pb2 as pb
 
 _MAX_IDLE = 16
+_QUICK_NS = 50_000
 _MAX_IN_FLIGHT = 128
 _COST_OF_ONE_CALL = 2 << 20  # a call with more staged bytes counts as several, so 256 MB are in flight at most
 
@@ -37,12 +37,39 @@ class _Job(Job):
         self.ended.set_result(None)
 
 
+class LoopPipeline(Pipeline):
+    """One event loop's way to the worker."""
+
+    def __init__(self, link: WorkerLink, window: Window) -> None:
+        self._polling = PipelineLink(link)
+        super().__init__(self._polling, link.staging)
+        self.window, self._quick = window, False
+
+    async def execute(self, plan: Plan, layout: Layout, options: RunOptions) -> None:
+        job = _Job(plan, layout, options, ended := background.Pending())
+        ended.stop = partial(self.cancel, job)
+        self.submit(job)
+        if self.window.used == 1 and self._quick:
+            ended.get_loop().call_soon(self._poll_if_alone)  # by then it has been sent
+        await ended
+        self._quick = job.engine_ns < _QUICK_NS and not layout.sleeps
+        if job.error:
+            try:
+                raise job.error
+            finally:
+                job.error = None  # or the cycle through its traceback would keep the caller's handles alive
+
+    def _poll_if_alone(self) -> None:
+        if self.window.used == 1:
+            self._polling.poll()
+
+
 class LocalRunner(Runner):
     def __init__(self, ref: ModelRef, durable: bool = False) -> None:
         super().__init__(ref, durable)
         self.link = WorkerLink(self)
         self._idle: list[BurstClient] = []
-        self._pipelines: dict[asyncio.AbstractEventLoop, tuple[Pipeline, Window]] = {}
+        self._pipelines: dict[asyncio.AbstractEventLoop, LoopPipeline] = {}
 
     def run(self, request: Request, options: RunOptions) -> Answer:
         plan, self.used = request.plan, True
@@ -71,17 +98,17 @@ class LocalRunner(Runner):
             self.give_back(burst)
 
     async def execute_async(self, plan: Plan, layout: Layout, options: RunOptions) -> None:
-        pipeline, window = self.pipeline()
-        window.used += 1  # so that the pipeline is not taken for idle
+        pipeline = self.pipeline()
+        pipeline.window.used += 1  # so that the pipeline is not taken for idle
         try:
-            await _execute_on(pipeline, plan, layout, options)
+            await pipeline.execute(plan, layout, options)
         finally:
-            window.leave()
+            pipeline.window.leave()
 
     async def run_async(self, request: Request, options: RunOptions) -> Answer:
         plan, self.used = request.plan, True
-        pipeline, window = self.pipeline()
-        cost = 1 + plan.size // _COST_OF_ONE_CALL
+        pipeline = self.pipeline()
+        window, cost = pipeline.window, 1 + plan.size // _COST_OF_ONE_CALL
         if not window.try_enter(cost):
             await window.wait_to_enter(options.deadline, cost)
         try:
@@ -96,7 +123,7 @@ class LocalRunner(Runner):
                     await background.in_thread(partial(fill, layout, request.values))
                 else:
                     fill(layout, request.values)
-                await _execute_on(pipeline, plan, layout, options)
+                await pipeline.execute(plan, layout, options)
                 if options.bind_only:
                     return {}, layout.result
                 if layout.size > LARGEST_KEPT:
@@ -130,21 +157,21 @@ class LocalRunner(Runner):
         try:
             return self._idle.pop()
         except IndexError:
-            return BurstClient(self.link, self.info.options.preference != pb.PREFERENCE_LOW_POWER)
+            return BurstClient(self.link, self.link.polls)
 
     def give_back(self, burst: BurstClient) -> None:
         self._idle.append(burst)
         if self.ended or len(self._idle) > _MAX_IDLE:  # checked last, since another thread may be ending it
             self._close_bursts(keep=0 if self.ended else _MAX_IDLE)
 
-    def pipeline(self) -> tuple[Pipeline, Window]:
+    def pipeline(self) -> LoopPipeline:
         """That of the running event loop."""
         loop = asyncio.get_running_loop()
         if (known := self._pipelines.get(loop)) is None:
             if self.ended:
                 raise self.ended()
             window = Window(max(1, min(_MAX_IN_FLIGHT, self.connection.max_queue // 2)))
-            self._pipelines[loop] = known = Pipeline(PipelineLink(self.link), self.link.staging), window
+            self._pipelines[loop] = known = LoopPipeline(self.link, window)
         return known
 
     def retire(self, reason: Callable[[], Error] = Replaced) -> None:
@@ -179,8 +206,7 @@ class LocalRunner(Runner):
 
     def _close_pipelines(self, idle_only: bool) -> None:
         def close(loop: asyncio.AbstractEventLoop) -> None:
-            pipeline, window = self._pipelines.get(loop, (None, None))
-            if pipeline and window and not (idle_only and window.used):
+            if (pipeline := self._pipelines.get(loop)) and not (idle_only and pipeline.window.used):
                 del self._pipelines[loop]
                 pipeline.close((self.ended or Replaced)())
 
@@ -189,7 +215,7 @@ class LocalRunner(Runner):
                 loop.call_soon_threadsafe(close, loop)
             except RuntimeError:  # the loop has closed
                 with contextlib.suppress(RuntimeError):
-                    self._pipelines.pop(loop)[0].close(Replaced())
+                    self._pipelines.pop(loop).close(Replaced())
 
 
 def fill(layout: Layout, values: Sequence[Any]) -> None:
@@ -198,15 +224,3 @@ def fill(layout: Layout, values: Sequence[Any]) -> None:
             array[...] = value
         elif memory is not None:
             memory[:] = value
-
-
-async def _execute_on(pipeline: Pipeline, plan: Plan, layout: Layout, options: RunOptions) -> None:
-    job = _Job(plan, layout, options, ended := background.Pending())
-    ended.stop = partial(pipeline.cancel, job)
-    pipeline.submit(job)
-    await ended
-    if job.error:
-        try:
-            raise job.error
-        finally:
-            job.error = None  # or the cycle through its traceback would keep the caller's handles alive
