@@ -95,7 +95,7 @@ def contender(checkout: Path) -> Iterator[subprocess.Popen[str]]:
 def main(others: list[str]) -> None:
     with contextlib.ExitStack() as stack:
         processes = [stack.enter_context(contender(Path(path).resolve())) for path in (ROOT, *others)]
-        cases = [json.loads(process.stdout.readline()) for process in processes][0]
+        cases, *_ = [json.loads(process.stdout.readline()) for process in processes]
         print("| Microseconds | this checkout |", *(f"{other} |" for other in others))
         print("| --- |" + " ---: |" * len(processes))
         for case in cases:

@@ -13,11 +13,19 @@ if TYPE_CHECKING:
     from nnservice.client import AsyncClient as AsyncClient
     from nnservice.client import Client as Client
     from nnservice.client import Conversion as Conversion
+    from nnservice.client.session import InferenceSession as InferenceSession
     from nnservice.errors import Error as Error
     from nnservice.model import Model as Model
 
 # Loaded on first use: a worker must not import gRPC, nor the daemon a model parser.
-_HOMES = {"AsyncClient": "client", "Client": "client", "Conversion": "client", "Error": "errors", "Model": "model"}
+_HOMES = {
+    "AsyncClient": "client",
+    "Client": "client",
+    "Conversion": "client",
+    "InferenceSession": "client.session",
+    "Error": "errors",
+    "Model": "model",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,7 +6,7 @@ import json
 import operator
 import os
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar, Unpack
 
@@ -19,9 +19,9 @@ from nnservice.client.model import BaseModel
 from nnservice.client.options import ModelOptions, Priority, deadline_of, prepare_request
 from nnservice.client.pools import BaseBuffer, Pool
 from nnservice.client.private import TARGET_VARIABLE
-from nnservice.client.reference import ModelRef, upload
+from nnservice.client.reference import ModelRef, snapshot_of, upload
 from nnservice.client.runner import close_runners
-from nnservice.client.source import ModelSource, Samples, Snapshot
+from nnservice.client.source import ModelSource, Samples
 from nnservice.errors import InvalidArgument, NotFound, UnknownModel
 from nnservice.memory import pool
 from nnservice.numerics.elements import ByteOrder, Bytes
@@ -63,7 +63,7 @@ class Core(Generic[M, B]):
     ) -> list[pb.SupportedOperations.Answer]:
         """For each operation of the main graph: its name, whether it is supported, and if not, why."""
         head = prepare_request("medium", options)
-        async with _snapshot(source, files, None) as snapshot:
+        async with snapshot_of(source, files) as snapshot:
             answer = await upload(self.connection, "GetSupportedOperations", head, snapshot, pb.SupportedOperations)
         return list(answer.operations)
 
@@ -80,7 +80,7 @@ class Core(Generic[M, B]):
         """What `nnservice inspect --json` prints; with `profiled_runs`, a trace of that many runs on `samples`."""
         head = prepare_request("medium", options)
         head.inspect.optimized, head.inspect.profiled_runs = optimized, profiled_runs
-        async with _snapshot(source, files, samples) as snapshot:
+        async with snapshot_of(source, files, samples) as snapshot:
             return dict(json.loads((await upload(self.connection, "Inspect", head, snapshot, pb.Inspection)).json))
 
     async def prepare(
@@ -92,18 +92,18 @@ class Core(Generic[M, B]):
         priority: Priority = "medium",
         cache_token: bytes | None = None,
         name: str | None = None,
+        copy: bool = True,
         timeout: float | None = None,
         **options: Unpack[ModelOptions],
     ) -> M:
         """Load a model: a path, bytes, an `onnx.ModelProto` or a `Model`.
 
         `files` gives what a model that has no path refers to, and `samples` the inputs on which the daemon tries it.
+        Without `copy`, the client reads the source again if the daemon has lost the model.
         """
         self.connection.check()
         ref = ModelRef(self.connection, prepare_request(priority, options, cache_token, name))
-        deadline = deadline_of(timeout)
-        async with _snapshot(source, files, samples) as snapshot:
-            await background.within(deadline, ref.prepare(snapshot))
+        await background.within(deadline_of(timeout), ref.prepare(source, files, samples, copy))
         return self._model(ref)
 
     async def prepare_from_cache(
@@ -189,16 +189,6 @@ class Core(Generic[M, B]):
         mapping = pool.Mapping(file.fd, size, offset, writable=writable, order=order)
         id_ = await connection.retrying(lambda: connection.register_pool(spec, file, True)) if connection.local else 0
         return Pool(connection, mapping, id_)
-
-
-@contextlib.asynccontextmanager
-async def _snapshot(
-    source: ModelSource, files: Mapping[str, Bytes] | None, samples: Samples | None
-) -> AsyncIterator[Snapshot]:
-    with contextlib.ExitStack() as stack:
-        yield await background.in_thread(
-            lambda: stack.enter_context(contextlib.closing(Snapshot(source, files, samples)))
-        )
 
 
 def _positive(value: int, name: str) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from functools import partial
 from typing import TypeVar
 
@@ -10,11 +10,12 @@ from google.protobuf.message import Message
 
 from nnservice.client import background
 from nnservice.client.connection import Connection, Descriptor
-from nnservice.client.source import Snapshot
+from nnservice.client.source import ModelSource, Samples, Snapshot
 from nnservice.errors import MissingFiles, NotFound
 from nnservice.memory import pool
 from nnservice.memory.sealed import CHUNK, SealedFile
 from nnservice.model.signature import Signature
+from nnservice.numerics.elements import Bytes
 from nnservice.v1 import execution_pb2
 from nnservice.v1 import service_pb2 as pb
 
@@ -34,10 +35,19 @@ class ModelRef:
         self.connection, self.head, self.served = connection, head, served
         self.contents: Contents = {}
         """Our copy of its files. They are mapped, so that they take no descriptors."""
+        self._send_again: Callable[[], Awaitable[pb.ModelInfo]] | None = None
 
-    async def prepare(self, snapshot: Snapshot) -> None:
-        self.adopt(await upload(self.connection, "PrepareModel", self.head, snapshot, pb.ModelInfo))
-        self.contents = {name: _mapped(file) for name, file in snapshot.files.items()}
+    async def prepare(
+        self, source: ModelSource, files: Mapping[str, Bytes] | None, samples: Samples | None, copy: bool
+    ) -> None:
+        async def send() -> pb.ModelInfo:
+            async with snapshot_of(source, files, samples) as snapshot:
+                info = await upload(self.connection, "PrepareModel", self.head, snapshot, pb.ModelInfo)
+                self.contents = {name: _mapped(file) for name, file in snapshot.files.items() if copy}
+            return info
+
+        self.adopt(await send())
+        self._send_again = None if copy else send
 
     async def fetch(self) -> pb.ModelInfo:
         """Have the daemon find the model, or load it."""
@@ -46,6 +56,8 @@ class ModelRef:
             return await connection.retrying(
                 lambda: connection.attempt("PrepareModel", pieces(head, self.contents), pb.ModelInfo)
             )
+        if self._send_again:
+            return await self._send_again()
         if self.served:
             return await connection.request("GetModel", self.served, pb.ModelInfo)
         await connection.verify_lease()
@@ -59,7 +71,8 @@ class ModelRef:
                 info = await self.fetch()
                 if not self.contents and not self.served and info.id != known.id:
                     await self.connection.release("ReleaseModel", pb.ModelId(id=info.id))
-                    raise NotFound("the model is gone, and its cache token now names another; prepare it again")
+                    origin = "source" if self._send_again else "cache token"
+                    raise NotFound(f"the model is gone, and its {origin} now gives another; prepare it again")
                 self.adopt(info)
 
     def adopt(self, info: pb.ModelInfo) -> None:
@@ -69,7 +82,17 @@ class ModelRef:
         async with self.connection.lock(self):  # after any renewal, which takes a hold too
             if not self.served:
                 await self.connection.release("ReleaseModel", pb.ModelId(id=self.info.id))
-            self.contents = {}
+            self.contents, self._send_again = {}, None
+
+
+@contextlib.asynccontextmanager
+async def snapshot_of(
+    source: ModelSource, files: Mapping[str, Bytes] | None, samples: Samples | None = None
+) -> AsyncIterator[Snapshot]:
+    with contextlib.ExitStack() as stack:
+        yield await background.in_thread(
+            lambda: stack.enter_context(contextlib.closing(Snapshot(source, files, samples)))
+        )
 
 
 async def upload(connection: Connection, method: str, head: pb.PrepareRequest, snapshot: Snapshot, reply: type[M]) -> M:
