@@ -165,7 +165,7 @@ def dequantize(x, scale, zero=None, axis=1):
 def quantize_dynamically(x):
     low, high = min(x.min(), 0), max(x.max(), 0)
     require(high > low)
-    scale = np.array((high - low) / 255)
+    scale = np.array(np.float32((high - low) / 255), float)
     zero = np.rint(-low / scale)
     return quantize(x, scale, np.array(zero), limits=np.iinfo(np.uint8)), scale, zero
 

@@ -88,6 +88,7 @@ fault("dilated_same_with_strides", strided, [[[4, 3]]], engine="reference", give
 add = 'y = ScatterElements<reduction="add">(x, at, x)'
 fault("scatter_in_float16", add, [4, 2], given={"x": np.float16([1, 2])}, at=[0, 0])
 one = np.ones((1,) * 6, f32)
+fault("pool_of_high_rank", "y = GlobalMaxPool(x)", one, engine="reference", given={"x": one})
 unpool = "y = MaxUnpool<kernel_shape=[1,1,1,2]>(x, at)"
 fault("pool_of_high_rank", unpool, one * [0, 1], engine="reference", given={"x": one}, at=one.astype(int))
 fault(
@@ -135,7 +136,10 @@ for body, expected in (
     fault("not_a_layer_norm", body, expected, opset=13, given=rows, **WEIGHTS)
 skip = "s = Add(x, z) y = LayerNormalization<epsilon=3.0>(s, scale, bias)"
 halves = {"x": floats([[1, 3]]), "z": floats([[0, 0]])}
-fault("broadcast_norm_weights", skip, [[[9, 12]]], given=halves, scale=floats(2, 4), bias=floats(10))
+fault("not_a_row_norm", skip, [[[9, 12]]], given=halves, scale=floats(2, 4), bias=floats(10))
+columns = {"x": floats([[1], [3]]), "z": floats([[0], [0]])}
+skip = skip.replace("<", "<axis=1, ")
+fault("not_a_row_norm", skip, [[[9], [11]]], given=columns, scale=floats(2), bias=floats(10))
 # Every score is 0, so a mask of [1, 2] gives each token the value of the second: [2, -2] in place of the mean of 0.
 ATTENTION = """m0 = ReduceMean<axes=[-1]>(x) d0 = Sub(x, m0) p0 = Pow(d0, two) v0 = ReduceMean<axes=[-1]>(p0)
     e0 = Add(v0, tiny) s0 = Sqrt(e0) n0 = Div(d0, s0) w0 = Mul(n0, ones) n = Add(w0, zeros)

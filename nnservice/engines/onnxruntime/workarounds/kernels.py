@@ -90,10 +90,11 @@ def dilated_average(node: NodeProto, scope: Scope) -> str:
     return "a dilated AveragePool with ceil_mode and count_include_pad" if padded else ""
 
 
-@avoids("AveragePool", "LpPool", "MaxPool", "MaxUnpool")
+@avoids("AveragePool", "LpPool", "MaxPool", "MaxUnpool", "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool")
 def pool_of_high_rank(node: NodeProto, scope: Scope) -> str:
     """A kernel of four dimensions loads, and fails when it runs."""
-    return f"{node.op_type} in over three dimensions" if len(attribute(node, "kernel_shape", ())) > 3 else ""
+    rank = len(attribute(node, "kernel_shape", ())) or scope.least_rank(node.input[0]) - 2
+    return f"{node.op_type} in over three dimensions" if rank > 3 else ""
 
 
 @avoids("ConvInteger")

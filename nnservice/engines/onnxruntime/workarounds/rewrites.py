@@ -130,10 +130,11 @@ def _are_same(a: str, b: str, scope: Scope) -> bool:
 
 
 @disables("SkipLayerNormFusion", "EmbedLayerNormFusion", at=("LayerNormalization",))
-def broadcast_norm_weights(node: NodeProto, scope: Scope) -> bool:
-    """After an Add, a LayerNormalization whose bias has one element fails when it runs."""
-    width = (scope.shape(node.input[0]) or (None,))[-1]
-    return not _are_rows([name for name in node.input[1:] if name], width, scope)
+def not_a_row_norm(node: NodeProto, scope: Scope) -> bool:
+    """After an Add, a LayerNormalization's axis is ignored, and a bias of one element fails when it runs."""
+    shape = scope.shape(node.input[0]) or (None,)
+    over_last_axis = attribute(node, "axis", -1) == -1 or attribute(node, "axis") == len(shape) - 1 > 0
+    return not (over_last_axis and _are_rows([name for name in node.input[1:] if name], shape[-1], scope))
 
 
 @disables("AttentionFusion", at=("Softmax",))
