@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint generate testbeds conformance node-tests differential test-clients test-fp16 test-big-endian test-vsock test-image soak bench-setup bench
+.PHONY: demo test lint generate testbeds conformance node-tests differential test-clients test-lowest test-fp16 test-big-endian test-vsock test-image soak bench-setup bench
 
 demo: .venv/base
 	$(BIN)/python examples/demo.py
@@ -43,6 +43,15 @@ test-clients: .venv/dev
 		venv=.testbeds/with-$${each%==*}; $(PYTHON) -m venv $$venv && $$venv/bin/pip install --quiet $$each -e . || exit; \
 	done
 	$(BIN)/pytest -q -m testbed tests/open_inference/test_other_clients.py
+
+# The oldest releases that pyproject.toml admits, in a venv of their own.
+test-lowest:
+	$(PYTHON) -m venv .testbeds/lowest
+	$(PYTHON) tools/lowest.py > .testbeds/lowest/constraints.txt
+	.testbeds/lowest/bin/pip install --quiet --constraint .testbeds/lowest/constraints.txt --editable '.[all]' \
+		psutil pytest pytest-timeout
+	.testbeds/lowest/bin/pytest -q tests/client/test_run.py tests/daemon/test_protocol.py tests/ops/test_windows.py \
+		tests/engines/test_litert.py tests/engines/test_openvino.py tests/numerics/test_fp16.py tests/transport
 
 test-fp16: .venv/dev
 	FP16_ALL_BLOCKS=1 $(BIN)/pytest tests/numerics/test_fp16_digests.py

@@ -197,6 +197,12 @@ def test_vectors_keep_their_rank(client):
     check(client, "p = MatMul(a, w) y = Mul(p, k)", [x], floats([6, 12, 18, 24]), w=floats(2), k=np.float32(3))
 
 
+def test_a_second_bias_does_not_replace_the_first():
+    text = "(float[1,N] a) => (float[?,?] y) { g = Gemm(a, w, c) t = Transpose(g) y = Sub(t, d) }"
+    model = parse(text, w=floats([1], [1]), c=floats([10]), d=floats(100))
+    assert load(model, engine="openvino").run([floats([1, 2])])[0].tolist() == [[-87]]
+
+
 def test_layer_normalization_broadcasts_its_scale(client):
     check(client, "y = LayerNormalization<epsilon=0.0>(a, k)", [floats([1, 3])], floats([-2, 2]), k=floats(2))
 

@@ -68,7 +68,7 @@ def _variables(model: Model) -> tuple[list[tuple[str, int, tuple[int | str, ...]
 def _runs_serially(model: Model, max_tensor_bytes: int) -> bool:
     """It also refuses a tensor over the limit."""
     total, quantized = _LIGHT_BYTES if model.is_dynamic() else 0, False
-    for node in model.get_ops():
+    for node in graph.walk(model):
         for port in node.outputs():
             element = port.get_element_type()
             quantized |= node.get_type_name() == "FakeQuantize" or (

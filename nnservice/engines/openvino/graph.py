@@ -144,8 +144,8 @@ def reroute(port: Port, make: Callable[[], Node | None]) -> Port:
 
 
 def hide(port: Port) -> None:
-    """Negate twice, which changes no value, so that no fusion matches across this tensor."""
-    reroute(port, lambda: ops.negative(ops.negative(port)))
+    """Put a step after the tensor that changes no number, and that no fusion sees through."""
+    reroute(port, lambda: ops.select(is_nan(port), ops.abs(port), port))
 
 
 def walk(model: Model) -> Iterator[Node]:

@@ -155,8 +155,13 @@ def _second_bias(node: Node) -> None:
         source = port
         while graph.kind(source) in ("Transpose", "Reshape", "Squeeze", "Unsqueeze"):
             source = source.get_node().input_value(0)
-        if source != port and graph.kind(source) == "Add" and "MatMul" in map(graph.kind, source.node.input_values()):
+        if source != port and graph.kind(source) == "Add" and any(map(_is_product, source.node.input_values())):
             graph.hide(port)
+
+
+def _is_product(port: Port) -> bool:
+    """Whether a MatMul gives it, perhaps scaled as Gemm's is."""
+    return graph.kind(port.node.input_value(0) if graph.kind(port) == "Multiply" else port) == "MatMul"
 
 
 @_workaround("Add", "Subtract", "Multiply", "Divide", "Power", "Maximum", "Minimum")
