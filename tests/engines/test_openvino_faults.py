@@ -219,6 +219,11 @@ def test_float64_inside_a_model_is_refused(client):
         client.prepare(model, engine="openvino")
 
 
+def test_an_input_of_unknown_rank_is_refused_by_name():
+    with pytest.raises(errors.Unsupported, match="input 'x' has no declared rank"):
+        load(parse("(float[] x) => (float[] y) { y = Relu(x) }"), engine="openvino")
+
+
 def test_new_input_shapes_do_not_grow_the_worker(client, daemon):
     weights = np.ones((16, 16, 3, 3), np.float32)
     text = "(float[1,16,H,W] x) => (float[1,16,?,?] y) { c = Conv<pads=[1,1,1,1]>(x, w) y = Tanh(c) }"

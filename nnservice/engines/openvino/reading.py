@@ -80,6 +80,9 @@ def read_onnx(source: OnnxModel) -> Source:
     """An initialiser that is also an input becomes a constant."""
     source = upgraded(inlined(source))
     inputs, outputs = tuple(spec for spec in source.inputs if not spec.optional), source.outputs
+    for spec in inputs:
+        if spec.shape is None:  # OpenVINO would refuse it too, unless a Conv and then a Clip crash its reader first
+            raise Unsupported(f"input {spec.name!r} has no declared rank, which the openvino engine needs")
     try:
         model = core().read_model(_self_contained(source).SerializeToString())
         if (len(model.inputs), len(model.outputs)) != (len(inputs), len(outputs)):
