@@ -42,16 +42,18 @@ class Guards:
         parts = list(self._inner)
         if self._checks:
             largest, limits, numbers = zip(*self._checks, strict=True)
-            broken = ops.greater(ops.concat(list(largest), 0), np.float32(limits))
-            parts.append(ops.select(broken, np.float32(numbers), np.float32(0)).output(0))
-        return _largest(ops.concat([ops.constant(np.float32([0])).output(0), *parts], 0)) if parts else None
+            broken = ops.greater(ops.concat(list(largest), 0), np.array(limits, np.float32))
+            parts.append(ops.select(broken, np.array(numbers, np.float32), np.float32(0)).output(0))
+        return _largest(ops.concat([ops.constant(np.array([0], np.float32)).output(0), *parts], 0)) if parts else None
 
     def _add_to_bodies(self, node: Node, fill: Callable[[list[Node], "Guards"], None]) -> None:
         bodies = graph.bodies(node)
         verdicts = [Guards(self._refusals).add(body, fill) for body in bodies]
         if all(verdict is None for verdict in verdicts):
             return
-        results = [ops.result(ops.constant(np.float32([0])) if found is None else found) for found in verdicts]
+        results = [
+            ops.result(ops.constant(np.array([0], np.float32)) if found is None else found) for found in verdicts
+        ]
         for body, result in zip(bodies, results, strict=True):
             body.add_results([result])
         if node.get_type_name() == "If":
