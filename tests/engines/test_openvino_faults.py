@@ -229,9 +229,10 @@ def test_new_input_shapes_do_not_grow_the_worker(client, daemon):
     text = "(float[1,16,H,W] x) => (float[1,16,?,?] y) { c = Conv<pads=[1,1,1,1]>(x, w) y = Tanh(c) }"
     with client.prepare(parse(text, w=weights), engine="openvino", threads=1) as model:
         worker, sizes = psutil.Process(daemon.worker_of(model)), []
-        for heights in range(1, 11), range(11, 21):
+        for heights in range(1, 21), range(21, 31):
             for height in heights:
                 for width in range(1, 31):
                     model.run([np.zeros((1, 16, height, width), np.float32)])
-            sizes.append(worker.memory_info().rss)
+            memory = worker.memory_info()
+            sizes.append(memory.rss - memory.shared)  # without the client's pools
     assert sizes[1] - sizes[0] < 20 << 20
