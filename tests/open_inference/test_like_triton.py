@@ -107,6 +107,8 @@ def test_generated_models_are_described_alike(generated, protocol):
     for ours, theirs in zip(*answers, strict=True):
         for field in "optimization", "instance_group":  # Triton fills in how it would run the model itself
             ours.pop(field, None), theirs.pop(field, None)
+        for config in ours, theirs:
+            config.get("ensemble_scheduling", {}).pop("max_inflight_requests", None)  # it is newer than Triton 2.51
         assert ours == theirs
 
 
