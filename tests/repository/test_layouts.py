@@ -2,16 +2,19 @@ import os
 import re
 import subprocess
 
+import numpy as np
 import pytest
 
 from nnservice import Client
 from nnservice.model import Activation, Builder, Op
+from nnservice.v1 import service_pb2 as pb
 from tests import graphs
 from tests.daemons import NNSERVICE, eventually
-from tests.engines.models import tflite_add
+from tests.engines.models import tflite_add, tflite_signatures
 from tests.nnhal import models as ir
 from tests.open_inference.support import refused
 from tests.repository.support import external
+from tests.wire import Grpc
 
 
 def test_every_format_in_every_layout(folder):
@@ -106,6 +109,38 @@ def test_settings_reach_the_model_and_a_change_reloads_it(folder):
     assert (described("a"), described("b")) == (("reference", 4), ("onnxruntime", 0))
     folder.write("b/nnservice.toml", '\ufeffengine = "reference"\r\n')  # as Notepad saves it
     eventually(lambda: described("b") == ("reference", 0))
+
+
+def test_the_settings_for_state_padding_signatures_and_trials(folder):
+    settings = {
+        "tables": 'max_batch = 2\npad = { x = 0 }\nstate = { x = "y" }',
+        "trial": 'engine = "auto"\ntolerance = 0.5\nsamples = "samples.npz"\nmax_batch = 2\npad = "auto"',
+    }
+    for name, text in settings.items():
+        folder.write(f"{name}.onnx", graphs.add(1, "B, N").SerializeToString())
+        folder.write(f"{name}.toml", text)
+    folder.write("lite.tflite", tflite_signatures())
+    folder.write("lite.toml", 'signature = "absent"')
+    (folder.path / "samples.npz").write_text("not an archive")
+    daemon = folder.serve()
+    assert "absent" in folder.fault("lite")
+    assert "samples" in folder.fault("trial")
+
+    np.savez(folder.path / "samples.npz", x=np.ones((1, 2), np.float32))
+    eventually(lambda: ("trial", "1", "READY", "") in folder.index())
+    with Grpc(daemon.target) as native:
+        tables, trial = (native.GetModel(pb.ModelId(id=name)).options for name in settings)
+    assert (tables.pad, tables.state, trial.tolerance, trial.pad_auto) == ({"x": 0}, {"x": "y"}, 0.5, True)
+
+
+def test_an_ort_file(folder):
+    import onnxruntime  # after nnservice, which switches its telemetry off
+
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(folder.path / "add.ort")
+    onnxruntime.InferenceSession(graphs.add(3).SerializeToString(), options, ["CPUExecutionProvider"])
+    folder.serve()
+    assert folder.k("add") == 3
 
 
 def test_each_fault_is_named_and_keeps_the_daemon_unready_until_it_is_gone(folder):

@@ -11,7 +11,7 @@ from typing import Any
 
 from nnservice.channel.wire import pack_error, unpack_error
 from nnservice.daemon.repository.config.parsing import parse_config, read_config
-from nnservice.daemon.repository.config.steps import check_steps
+from nnservice.daemon.repository.config.steps import check_steps, nested_steps, step_names
 from nnservice.daemon.repository.entry import Entry, Row
 from nnservice.daemon.repository.files import Stamp, stamp
 from nnservice.daemon.repository.host import Host
@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 
 _REST_PER_SCAN = 2000  # times a scan's CPU time, so that a large folder is polled less often, not at more cost
 _ALERT_SECONDS = 10.0  # but not for this long after a change
-_MAX_NESTING = 16
 
 
 class Repository:
@@ -91,7 +90,7 @@ class Repository:
                 entry.unloaded = True
                 self._serve(entry, {})
             self._update_ensembles(name)
-            for step in _step_names(entry.config) if with_steps else ():
+            for step in step_names(entry.config) if with_steps else ():
                 if not any(other.winners for other in self._ensembles_with(step)):
                     self.unload(step, with_steps)
 
@@ -180,28 +179,22 @@ class Repository:
                     self._update(entry)
 
     def _all_steps(self, name: str, config: Any, found: dict[str, Listing]) -> list[str]:
-        """Those of nested ensembles too, innermost first."""
-        done: dict[str, None] = {}
+        """A config that the caller does not give is read from its file, since its entry may not have been tried yet."""
 
-        def visit(chain: list[str], config: Any) -> None:
-            if config is None and (entry := self._entries.get(chain[-1])):
-                config = entry.requested_config if len(chain) > 1 else None
-            if config is None and (listing := found.get(chain[-1]) or (entry and entry.listing)):
-                with contextlib.suppress(Error):
-                    config = read_config(listing.config)
-            for step in _step_names(config):
-                if step in chain or len(chain) > _MAX_NESTING:
-                    fault = "form a cycle" if step in chain else f"are nested more than {_MAX_NESTING} deep"
-                    raise InvalidModel(f"the ensembles {fault}: {' -> '.join(map(repr, [*chain, step]))}")
-                if step not in done:
-                    visit([*chain, step], None)
-                    done[step] = None
+        def config_of(model: str) -> Any:
+            entry = self._entries.get(model)
+            if given := config if model == name else entry and entry.requested_config:
+                return given
+            with contextlib.suppress(Error):
+                return (
+                    read_config(listing.config) if (listing := found.get(model) or (entry and entry.listing)) else None
+                )
+            return None
 
-        visit([name], config)
-        return list(done)
+        return nested_steps(name, config_of)
 
     def _ensembles_with(self, step: str) -> list[Entry]:
-        return [entry for entry in self._entries.copy().values() if step in _step_names(entry.config)]
+        return [entry for entry in self._entries.copy().values() if step in step_names(entry.config)]
 
     def _update_ensembles(self, step: str) -> None:
         for entry in self._ensembles_with(step):
@@ -232,7 +225,7 @@ class Repository:
             if len(chosen) == room:
                 break
             attempt, winner = entry.attempts.get(version), serving.get(version.number)
-            repeat = (again or _step_names(entry.config)) if attempt and attempt.error else attempt is not winner
+            repeat = (again or step_names(entry.config)) if attempt and attempt.error else attempt is not winner
             if not attempt or repeat or attempt.config != entry.config or attempt.outdated:
                 rival = None if explicit else winner or next(iter(serving.values()), None)
                 attempt = self._try(entry, version, config_stamp, rival)
@@ -266,14 +259,14 @@ class Repository:
     def _try(self, entry: Entry, version: Version, config_stamp: Stamp, rival: Attempt | None) -> Attempt:
         last = entry.attempts.get(version)
         attempt = Attempt(entry.listing, version, entry.config, config_stamp, self._writers)
-        if not _step_names(entry.config):  # an ensemble is tried often and takes no time, so it is not shown as loading
+        if not step_names(entry.config):  # an ensemble is tried often and takes no time, so it is not shown as loading
             entry.attempts[version] = attempt
         try:
             attempt.load(self._host, entry.name, rival)
             self._check_ensemble(_served(attempt))
         except Exception as error:
             attempt.error = _bounded(error)
-            repeated = last and _step_names(entry.config) and str(last.error) == str(attempt.error)
+            repeated = last and step_names(entry.config) and str(last.error) == str(attempt.error)
             if isinstance(error, Incomplete):
                 log.warning("model %r version %d is being changed: %r", entry.name, version.number, str(error))
             elif not repeated and not self._host.closing.is_set():
@@ -313,10 +306,6 @@ class Repository:
 def _served(attempt: Attempt) -> Served:
     assert attempt.served
     return attempt.served
-
-
-def _step_names(config: Any) -> list[str]:
-    return [] if config is None else [step.model_name for step in config.ensemble_scheduling.step]
 
 
 def _bounded(error: Exception) -> Error:

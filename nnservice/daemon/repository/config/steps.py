@@ -8,12 +8,33 @@ from nnservice.daemon.repository.config.tensors import Declared, Interface, comp
 from nnservice.errors import InvalidArgument, InvalidModel, NotFound, Unavailable
 from nnservice.model.signature import index_of
 
-_MAX_STEPS = 256
+_MAX_STEPS, _MAX_NESTING = 256, 16
 
 
 def version_of(step: Any) -> str:
     """As `Repository.find` takes it."""
     return str(step.model_version) if step.model_version > 0 else ""
+
+
+def step_names(config: Any) -> list[str]:
+    return [] if config is None else [step.model_name for step in config.ensemble_scheduling.step]
+
+
+def nested_steps(name: str, config_of: Callable[[str], Any]) -> list[str]:
+    """The models that an ensemble uses, directly or through others, innermost first."""
+    done: dict[str, None] = {}
+
+    def visit(chain: list[str]) -> None:
+        for step in step_names(config_of(chain[-1])):
+            if step in chain or len(chain) > _MAX_NESTING:
+                fault = "form a cycle" if step in chain else f"are nested more than {_MAX_NESTING} deep"
+                raise InvalidModel(f"the ensembles {fault}: {' -> '.join(map(repr, [*chain, step]))}")
+            if step not in done:
+                visit([*chain, step])
+                done[step] = None
+
+    visit([name])
+    return list(done)
 
 
 def in_order(config: Any) -> list[Any]:
