@@ -7,6 +7,7 @@ import pytest
 from nnservice import errors
 from nnservice.engines import Options, open_compiled
 from nnservice.model import Activation, Builder, Op
+from tests.differential import search
 from tests.engines.models import floats, load, parse
 
 pytest.importorskip("openvino")
@@ -222,6 +223,12 @@ def test_float64_inside_a_model_is_refused(client):
 def test_an_input_of_unknown_rank_is_refused_by_name():
     with pytest.raises(errors.Unsupported, match="input 'x' has no declared rank"):
         load(parse("(float[] x) => (float[] y) { y = Relu(x) }"), engine="openvino")
+
+
+def test_random_graphs_are_answered_rightly_or_refused():
+    verdicts = {seed: search.judge(seed, "openvino") for seed in range(120)}
+    assert {seed: verdict for seed, verdict in verdicts.items() if verdict.kind not in ("right", "refused")} == {}
+    assert sum(verdict.kind == "right" for verdict in verdicts.values()) > 60
 
 
 def test_new_input_shapes_do_not_grow_the_worker(client, daemon):
