@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import struct
 import subprocess
 from pathlib import Path
 
@@ -46,6 +47,15 @@ def test_curl(server, version, size):
     answer = run("curl", "-sS", "--noproxy", "*", *flags, "-d", "@-", url, input=body)
 
     assert json.loads(answer)["outputs"][0]["data"] == [2] * size
+
+
+def test_the_manuals_curl_commands(server, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/http.md").read_text().replace("127.0.0.1:8001", server.tcp_target)
+    (tmp_path / "x.bin").write_bytes(struct.pack("<2f", 1, 2))
+    (shown,) = re.findall(r"```json\n(.*?)\n```", page, re.DOTALL)
+    commands = re.findall(r"```bash\n(.*?)```", page, re.DOTALL)
+
+    assert [run("bash", "-c", each, cwd=tmp_path, env={"PATH": os.environ["PATH"]}) for each in commands] == [shown] * 2
 
 
 def test_kserves_rest_client(server):
