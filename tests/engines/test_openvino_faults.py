@@ -198,6 +198,17 @@ def test_vectors_keep_their_rank(client):
     check(client, "p = MatMul(a, w) y = Mul(p, k)", [x], floats([6, 12, 18, 24]), w=floats(2), k=np.float32(3))
 
 
+def test_a_scale_for_each_pixel_stays_out_of_the_kernel(client):
+    x, w = np.ones((1, 3, 3), np.float32), np.tile(floats(1, 10, 100), (3, 1, 1))
+    body = "m = Mul(a, k) y = Conv<group=3, pads=[1,0], strides=[2]>(m, w)"
+    check(client, body, [x], floats([[210], [540], [870]]), w=w, k=floats(*range(1, 10)).reshape(3, 3))
+
+
+def test_a_scatter_that_keeps_the_larger_keeps_nan(client):
+    body = 'y = ScatterElements<reduction="max">(a, i, b)'
+    check(client, body, [floats(1, NAN, 1), floats(NAN, 5, 5)], floats(NAN, NAN, 5), i=[0, 1, 2])
+
+
 def test_a_second_bias_does_not_replace_the_first():
     text = "(float[1,N] a) => (float[?,?] y) { g = Gemm(a, w, c) t = Transpose(g) y = Sub(t, d) }"
     model = parse(text, w=floats([1], [1]), c=floats([10]), d=floats(100))

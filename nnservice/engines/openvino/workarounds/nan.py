@@ -16,6 +16,7 @@ from nnservice.engines.openvino.library import ops
 
 _ELEMENTWISE = ("Relu", "Clamp", "Exp", "Elu", "HardSigmoid", "HSigmoid", "Maximum", "Minimum", "Sign")
 _EXTREMES = {"ReduceMax": -math.inf, "ReduceMin": math.inf, "MaxPool": -math.inf}  # and what each starts from
+_SCATTERS = ("ScatterElementsUpdate", "ScatterNDUpdate")
 _SOFTMAXES = ("Softmax", "LogSoftmax")
 _PRODUCTS = ("MatMul", "Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData")
 _PARTIAL = ("Asin", "Acos", "Acosh", "Atanh", "Mod", "FloorMod")  # undefined for some finite numbers
@@ -75,6 +76,7 @@ def keep_nan(model: Model, inner: bool = False) -> list[InputCheck]:
 
 def _drops_nan(node: Node, name: str) -> bool:
     listed = name in _ELEMENTWISE or name in _EXTREMES or name in _SOFTMAXES
+    listed = listed or (name in _SCATTERS and node.get_attributes().get("reduction") in ("max", "min"))
     searches = name == "TopK" and not node.output(0).get_target_inputs()  # ArgMax or ArgMin
     # No integer stands for NaN, so a quantisation may give any.
     quantizes = name == "Clamp" and all(map(graph.makes_integers, graph.readers(node.output(0))))
@@ -140,6 +142,10 @@ def _correct(node: Node, name: str) -> None:
         worst = ops.abs(graph.again(node, {0: _grade(x, graph.is_nan(x), start, step)}).output(0))
         spoiled, infinite = ops.equal(worst, np.float32(2)), ops.not_equal(worst, np.float32(1))
         graph.reroute(y, lambda: ops.select(spoiled, nan, ops.select(infinite, graph.number(start, y), y)))
+    elif name in _SCATTERS:
+        marks = {at: graph.to_float(graph.is_nan(node.input_value(at)).output(0)) for at in (0, 2)}
+        reached = ops.greater(graph.again(node, marks, reduction="max"), np.float32(0))
+        graph.reroute(y, lambda: ops.select(reached, nan, y))
     elif name in _SOFTMAXES:
         spoils = ops.logical_or(graph.is_nan(x), ops.equal(x, graph.number(math.inf, x)))
         worst = ops.reduce_max(_grade(x, spoils, -math.inf, 1), graph.integers(node.get_attributes()["axis"]), True)

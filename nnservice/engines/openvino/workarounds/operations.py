@@ -61,6 +61,16 @@ def _padding_wider_than_the_kernel(node: Node) -> None:
             graph.hide(node.input_value(0))
 
 
+@_workaround("Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData")
+def _scale_for_each_pixel(node: Node) -> None:
+    """x[2, 3, 3] times a constant [3, 3] is folded into a depthwise kernel of width 3, though it varies by pixel."""
+    x, count = node.input_value(0), len(node.get_attributes()["strides"])
+    for factor in filter(graph.is_constant, x.node.input_values()) if graph.kind(x) in ("Multiply", "Divide") else ():
+        if factor.partial_shape.is_static and math.prod(list(factor.shape)[-count:]) > 1:
+            graph.hide(x)
+            return
+
+
 @_workaround("IsNaN", "IsInf", "IsFinite")
 def _test_of_a_float(node: Node) -> None:
     """These overwrite their operand when fused: Where(IsNaN(-x), 2, -x) gives 0 for every number."""
