@@ -172,6 +172,11 @@ def test_a_message_that_stops_arriving_is_refused(framed, method, size):
     assert status == 4 and "hardly advanced" in text
 
 
+@pytest.mark.parametrize("method", ["Echo", "EchoInTask"])
+def test_a_request_that_never_begins_is_refused(framed, method):
+    assert framed.call(method, [], end=False)[0] == 4
+
+
 def test_a_trickle_is_refused_but_a_slow_upload_and_an_idle_stream_are_not(strict):
     for piece, survives in ((1, False), (16_000, True)):
         with Raw(strict) as client:

@@ -212,7 +212,7 @@ class Call(Exchange):
         if self._request_ended or (self._method.in_task and not self._waiter):
             return None
         held = self._reader.held() if self._reader else None
-        return held if self._method.in_task else (held or 0) + len(self._message or b"")
+        return (held or 0) + len(self._message or b"") if self._method.one_request else held
 
     def _receive_for_task(self, reader: MessageReader, data: bytes) -> None:
         if self._waiter and not self._waiter.done():

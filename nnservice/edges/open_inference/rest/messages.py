@@ -134,7 +134,7 @@ def member(document: dict[str, Any], key: str, kind: type[T], where: str, defaul
     value = default if document.get(key) is None else document[key]
     if type(value) is not kind:
         raise InvalidArgument(f"{where} needs {key!r} to be {_KINDS[kind]}")
-    if type(value) is str and not value.isascii() and _SURROGATE.search(value):
+    if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
         raise InvalidArgument(f"{where} has a {key!r} that is not Unicode")
     return value
 
