@@ -209,6 +209,12 @@ def test_a_scatter_that_keeps_the_larger_keeps_nan(client):
     check(client, body, [floats(1, NAN, 1), floats(NAN, 5, 5)], floats(NAN, NAN, 5), i=[0, 1, 2])
 
 
+def test_weights_may_have_a_scale_for_each_input(client):
+    body = "k = DequantizeLinear<axis=1>(w, s, z) y = Gemm<transB=1>(a, k)"
+    constants = {"w": np.full((4, 4), 129, np.uint8), "s": floats(1, 2, 3, 4), "z": np.full(4, 128, np.uint8)}
+    check(client, body, [np.ones((4, 4), np.float32)], np.full((4, 4), 10, np.float32), **constants)
+
+
 def test_a_second_bias_does_not_replace_the_first():
     text = "(float[1,N] a) => (float[?,?] y) { g = Gemm(a, w, c) t = Transpose(g) y = Sub(t, d) }"
     model = parse(text, w=floats([1], [1]), c=floats([10]), d=floats(100))

@@ -156,6 +156,18 @@ def _product_with_one_column(node: Node) -> None:
             graph.hide(y)
 
 
+@_workaround("MatMul")
+def _weights_scaled_along_the_sum(node: Node) -> None:
+    """Square 8-bit weights with a scale for each input are read as if it were for each output."""
+    weights, transposed = node.input_value(1), node.get_attributes()["transpose_b"]
+    if graph.kind(weights) == "Transpose":
+        weights, transposed = weights.node.input_value(0), not transposed
+    if graph.rank(weights) == 2 and _is_dequantized(weights):
+        scales = weights.node.get_input_partial_shape(1)
+        if scales.is_static and [1, 1, *scales.to_shape()][-1 if transposed else -2] > 1:
+            graph.hide(weights)
+
+
 @_workaround("Add", "Subtract")
 def _second_bias(node: Node) -> None:
     """In Gemm, Transpose of [1, 1], Sub of a constant, the second constant takes the place of the Gemm's bias."""
