@@ -13,6 +13,7 @@ LAST_USED = 3
 ALONE = 4  # the burst of the execution that is running with no other, or 0
 FENCED = 5  # executions that wait for fences
 ALONE_ID = 6  # on a pipelined channel, that execution's id
+BUSY = 7  # the time of all engine runs but the shortest, in sum
 
 MAX_BURSTS = 1024
 MAX_THREADS = 1024

@@ -32,7 +32,7 @@ class ForkReply(_message.Message):
     def __init__(self, ready: _Optional[_Union[_service_pb2.Capabilities, _Mapping]] = ..., pid: _Optional[int] = ..., exit_code: _Optional[int] = ..., error: _Optional[_Union[_execution_pb2.Error, _Mapping]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("purpose", "options", "inspect", "cores", "seat", "max_queue", "max_tensor_bytes", "max_memory_bytes", "max_execution_seconds", "slow_seconds")
+    __slots__ = ("purpose", "options", "inspect", "cores", "max_queue", "max_tensor_bytes", "max_memory_bytes", "max_execution_seconds", "slow_seconds")
     class Purpose(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         PURPOSE_SOURCE: _ClassVar[Load.Purpose]
@@ -47,7 +47,6 @@ class Load(_message.Message):
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     INSPECT_FIELD_NUMBER: _ClassVar[int]
     CORES_FIELD_NUMBER: _ClassVar[int]
-    SEAT_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUE_FIELD_NUMBER: _ClassVar[int]
     MAX_TENSOR_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -57,13 +56,12 @@ class Load(_message.Message):
     options: _service_pb2.ModelOptions
     inspect: _service_pb2.InspectOptions
     cores: int
-    seat: int
     max_queue: int
     max_tensor_bytes: int
     max_memory_bytes: int
     max_execution_seconds: float
     slow_seconds: float
-    def __init__(self, purpose: _Optional[_Union[Load.Purpose, str]] = ..., options: _Optional[_Union[_service_pb2.ModelOptions, _Mapping]] = ..., inspect: _Optional[_Union[_service_pb2.InspectOptions, _Mapping]] = ..., cores: _Optional[int] = ..., seat: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_tensor_bytes: _Optional[int] = ..., max_memory_bytes: _Optional[int] = ..., max_execution_seconds: _Optional[float] = ..., slow_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, purpose: _Optional[_Union[Load.Purpose, str]] = ..., options: _Optional[_Union[_service_pb2.ModelOptions, _Mapping]] = ..., inspect: _Optional[_Union[_service_pb2.InspectOptions, _Mapping]] = ..., cores: _Optional[int] = ..., max_queue: _Optional[int] = ..., max_tensor_bytes: _Optional[int] = ..., max_memory_bytes: _Optional[int] = ..., max_execution_seconds: _Optional[float] = ..., slow_seconds: _Optional[float] = ...) -> None: ...
 
 class Burst(_message.Message):
     __slots__ = ("id", "lease", "nice", "relayed", "pipelined")
@@ -108,6 +106,12 @@ class Attachment(_message.Message):
     buffer: Attachment.Buffer
     def __init__(self, key: _Optional[_Union[PoolKey, _Mapping]] = ..., pool: _Optional[_Union[_service_pb2.Pool, _Mapping]] = ..., buffer: _Optional[_Union[Attachment.Buffer, _Mapping]] = ...) -> None: ...
 
+class Ping(_message.Message):
+    __slots__ = ("crowded",)
+    CROWDED_FIELD_NUMBER: _ClassVar[int]
+    crowded: bool
+    def __init__(self, crowded: _Optional[bool] = ...) -> None: ...
+
 class Command(_message.Message):
     __slots__ = ("add_file", "load", "open_burst", "renice", "close_burst", "attach", "detach", "ping", "export", "drain")
     ADD_FILE_FIELD_NUMBER: _ClassVar[int]
@@ -127,10 +131,10 @@ class Command(_message.Message):
     close_burst: int
     attach: Attachment
     detach: PoolKey
-    ping: bool
+    ping: Ping
     export: bool
     drain: bool
-    def __init__(self, add_file: _Optional[str] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., open_burst: _Optional[_Union[Burst, _Mapping]] = ..., renice: _Optional[_Union[Burst, _Mapping]] = ..., close_burst: _Optional[int] = ..., attach: _Optional[_Union[Attachment, _Mapping]] = ..., detach: _Optional[_Union[PoolKey, _Mapping]] = ..., ping: _Optional[bool] = ..., export: _Optional[bool] = ..., drain: _Optional[bool] = ...) -> None: ...
+    def __init__(self, add_file: _Optional[str] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., open_burst: _Optional[_Union[Burst, _Mapping]] = ..., renice: _Optional[_Union[Burst, _Mapping]] = ..., close_burst: _Optional[int] = ..., attach: _Optional[_Union[Attachment, _Mapping]] = ..., detach: _Optional[_Union[PoolKey, _Mapping]] = ..., ping: _Optional[_Union[Ping, _Mapping]] = ..., export: _Optional[bool] = ..., drain: _Optional[bool] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("loaded", "failed", "need_pool", "burst_closed", "exported", "notable")

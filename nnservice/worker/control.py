@@ -59,7 +59,7 @@ class Controller:
                 self._service.bindings.drop_users(pool)
                 self._garbage = True
             case "ping":
-                self._tick()
+                self._tick(command.ping.crowded)
             case "export":
                 self._exporting = True
                 threading.Thread(target=self._export, daemon=True).start()
@@ -94,7 +94,7 @@ class Controller:
         del self._channels[channel.id]
         self._report(pb.Report(burst_closed=channel.id))
 
-    def _tick(self) -> None:
+    def _tick(self, crowded: bool) -> None:
         """The daemon pings us every few seconds at the least."""
         self._words[worker_stats.HEARTBEAT] += 1
         service, limit = self._service, self._load.max_execution_seconds
@@ -111,7 +111,7 @@ class Controller:
         if self._garbage:  # a traceback's cycle may still pin a released pool
             self._garbage = False
             gc.collect()
-        service.trim()
+        service.tick(crowded)
 
     def _export(self) -> None:
         files = {}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from time import monotonic_ns
 
+from nnservice.channel.worker_stats import BUSY
 from nnservice.engines import Session
 from nnservice.engines.interface import WORTH_WIDENING, nowhere
 from nnservice.engines.limits import return_free_memory
@@ -14,18 +15,24 @@ from nnservice.worker.cache import KeptResults
 from nnservice.worker.job import Job
 from nnservice.worker.tuner import Comparison, ThreadTuner, max_threads
 
+_QUIET = 20_000_000  # ns since executions last overlapped, before one may take every core
 _LARGE_RUN = 1_000_000  # ns; a shorter run cannot have touched memory that is worth giving back
 
 
 class Executor:
-    def __init__(self, session: Session, batcher: Batcher | None, kept: KeptResults, load: pb.Load) -> None:
+    def __init__(
+        self, session: Session, batcher: Batcher | None, kept: KeptResults, load: pb.Load, words: memoryview
+    ) -> None:
         self.cost = _LARGE_RUN
         """What a new binding's run is expected to take."""
+        self.crowded = False
+        """Whether the daemon has lately seen executions overlap, so that each should keep to one core."""
+        self._words = words
         self._session, self._batcher, self._kept = session, batcher, kept
         self._tuner = ThreadTuner(session, max_threads(load))
         self._cores = load.cores
         self._takes_every_core = (load.options.threads or 1) >= load.cores > 1
-        self._longest = self._last_large = 0
+        self._longest = self._last_large = self._last_overlap = 0
 
     def run(self, job: Job, cores_free: bool) -> Outcome:
         """Run a job on its own arguments, in place where the engine can."""
@@ -34,8 +41,8 @@ class Executor:
             for step in binding.steps:
                 step()
         job.took_every_core = self._takes_every_core
-        if self._tuner.parallel and cores_free:
-            session, comparison = self._choose([job], binding.size)
+        if self._tuner.parallel:
+            session, comparison = self._choose([job], binding.size, cores_free)
         job.run = run = binding.runs.pop(session, None) or binding.bind(session)
         if job.interruption:
             raise job.interruption
@@ -67,8 +74,8 @@ class Executor:
 
         def execute(inputs: Sequence[Array | None]) -> Sequence[Array]:
             session, comparison = self._session, None
-            if self._tuner.parallel and cores_free:
-                session, comparison = self._choose(jobs, sum([job.binding.size for job in jobs]))
+            if self._tuner.parallel:
+                session, comparison = self._choose(jobs, sum([job.binding.size for job in jobs]), cores_free)
             run = session.bind(inputs, [nowhere] * len(session.outputs))
             for job in jobs:  # any member may cancel a batch; the others then run by themselves
                 job.run = run
@@ -113,9 +120,12 @@ class Executor:
         if 4 * elapsed > self._longest:
             self._longest, self._last_large = max(elapsed, self._longest), monotonic_ns()
 
-    def _choose(self, jobs: Sequence[Job], size: int) -> tuple[Session, Comparison | None]:
+    def _choose(self, jobs: Sequence[Job], size: int, cores_free: bool) -> tuple[Session, Comparison | None]:
         tuner = self._tuner
-        if jobs[0].nice or not tuner.parallel:
+        if not cores_free:
+            self._last_overlap = jobs[0].ready
+        # Where callers overlap, the next is likely to come while the engine's threads still hold every core.
+        if self.crowded or jobs[0].ready - self._last_overlap < _QUIET or jobs[0].nice or not tuner.parallel:
             return self._session, None
         if not (comparison := tuner.comparison(size)).parallel:
             return self._session, comparison
@@ -125,6 +135,7 @@ class Executor:
 
     def _record(self, jobs: Sequence[Job], elapsed: int, session: Session, comparison: Comparison | None) -> None:
         """An expected time falls at once, and rises by doubling, so that one stall changes little."""
+        self._words[BUSY] += elapsed
         self.cost = cost = min(elapsed, 2 * jobs[0].binding.cost)
         for job in jobs:
             job.binding.cost = cost

@@ -1,5 +1,6 @@
 """One execution, from its arrival to its answer."""
 
+import threading
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -26,7 +27,7 @@ class Job:
 
     __slots__ = (
         *("channel", "id", "key", "nice", "arrived", "ready", "control", "deadline", "alone", "fences", "rung"),
-        *("binding", "interruption", "parked", "unbatched", "rank", "thread", "run", "done"),
+        *("binding", "interruption", "parked", "unbatched", "rank", "waiter", "thread", "run", "done"),
         *("queue_ns", "engine_ns", "batch_rows", "took_every_core"),
     )
     binding: Binding  # from the time that the request has been checked
@@ -43,6 +44,7 @@ class Job:
         self.fences: Sequence[int] = ()  # the descriptor to signal, then those to wait for
         self.interruption: Error | None = None
         self.run: Run | None = None  # its own, or its batch's
+        self.waiter: tuple[int, threading.Lock] | None = None  # the thread that waits to run it, and what wakes that
         self.thread = -1  # the number of the thread that is running it
         self.deadline = self.queue_ns = self.engine_ns = 0
         self.batch_rows = 1

@@ -68,13 +68,14 @@ class Scheduler:
     def take(self, level: Threads, thread: int, is_reader: bool) -> Sequence[Job]:
         """What this thread should run now, if anything. It then holds a slot until `release`."""
         with self.lock:
+            self._serve_waiters()
             queue = level.queue
             if not self.queued or not self.free:
                 return ()
             if len(queue) != self.queued and (urgent := self._most_urgent()) is not level:
                 if self.free == self.slots or not urgent.queue[0].alone:
                     urgent.wake()
-                if not queue or self.free == 1 or urgent.queue[0].alone:
+                if not queue or self.free == 1 or urgent.queue[0].alone or queue[0].waiter:
                     return ()
             first = queue[0]
             short = first.binding.cost < SHORT_RUN
@@ -90,16 +91,25 @@ class Scheduler:
                 jobs: Sequence[Job] = (queue.pop(0),)
             elif not (jobs := self._take_batch(self._batcher, level)):
                 return ()
-            self._words[RUNNING] = self.slots - self.free + 1
-            self.free = 0 if first.alone else self.free - 1
-            self.queued = self._words[QUEUED] = self.queued - len(jobs)
-            for job in jobs:
-                job.thread = thread
-                if job.deadline:
-                    self.set_due(job, thread, job.deadline)
+            self._start_jobs(jobs, thread)
+            self._serve_waiters()
             if self.queued and self.free and not (short and len(queue) == self.queued):
                 self._most_urgent().wake()
             return jobs
+
+    def wait_for_slot(self, job: Job, thread: int) -> None:
+        """Queue a job that this thread will run itself. Raises if it is refused or interrupted, and has no slot."""
+        signal = threading.Lock()
+        signal.acquire()
+        job.waiter = thread, signal
+        try:
+            self.add(job)
+            self.wake()
+            signal.acquire()
+        finally:
+            job.waiter = None
+        if job.thread < 0 and job.interruption:
+            raise job.interruption
 
     def acquire(self, jobs: int) -> int:
         """Take a slot for new jobs, unless they must queue. Returns how many slots are then in use, or 0.
@@ -143,11 +153,14 @@ class Scheduler:
                 return False
             level.queue.remove(job)
             self.queued = self._words[QUEUED] = self.queued - 1
+            if waiter := job.waiter:
+                waiter[1].release()
         self.wake()
-        return True
+        return not waiter
 
     def wake(self) -> None:
         with self.lock:
+            self._serve_waiters()
             if self.queued and self.free:
                 self._most_urgent().wake()
 
@@ -158,7 +171,23 @@ class Scheduler:
             words[worker_stats.DUE_IDS + thread] = job.id & worker_stats.ID_MASK
             words[pair], words[pair + 1] = job.channel.id, due
 
+    def _start_jobs(self, jobs: Sequence[Job], thread: int) -> None:
+        self._words[RUNNING] = self.slots - self.free + 1
+        self.free -= self.slots if jobs[0].alone else 1
+        self.queued = self._words[QUEUED] = self.queued - len(jobs)
+        for job in jobs:
+            job.thread = thread
+            if job.deadline:
+                self.set_due(job, thread, job.deadline)
+
+    def _serve_waiters(self) -> None:
+        while self.queued and self.free and (waiter := (queue := self._most_urgent().queue)[0].waiter):
+            self._start_jobs([queue.pop(0)], waiter[0])
+            waiter[1].release()
+
     def _most_urgent(self) -> Threads:
+        if len(self.levels) == 1:
+            return next(iter(self.levels.values()))
         return min((level for level in self.levels.values() if level.queue), key=lambda level: level.queue[0].rank)
 
     def _take_batch(self, batcher: Batcher, level: Threads) -> Sequence[Job]:

@@ -45,7 +45,7 @@ class ModelService:
         self._max_bytes = load.max_tensor_bytes
         self._counters = Counters(words, load.slow_seconds, report)
         self.pools, self.bindings, self.kept = Pools(report), BindingCache(), KeptResults()
-        self._executor = Executor(session, batcher, self.kept, load)
+        self._executor = Executor(session, batcher, self.kept, load, words)
         self.polls = load.options.preference != service_pb2.PREFERENCE_LOW_POWER
         slots = max(1, load.cores // (load.options.threads or 1)) if self.polls else 1
         slots = min(slots, batcher.concurrency) if batcher else slots
@@ -87,6 +87,22 @@ class ModelService:
             self.fail(job, error)
             return monotonic_ns()
         return self._succeed(job, outcome, True)
+
+    def run_in_turn(self, job: Job, thread: int) -> bool:
+        """Queue a known, plain job, and run it on this thread when its turn comes. False if it must be submitted."""
+        if self._batcher or job.control or not (binding := self.bindings.get(job.key)):
+            return False
+        job.binding = binding
+        self.kept.take(job.channel.id, job.id)
+        if job.deadline:
+            self._watch_deadline(job)
+        try:
+            self.scheduler.wait_for_slot(job, thread)
+        except Error as error:
+            self.fail(job, error)
+        else:
+            self.run([job])
+        return True
 
     def submit(self, job: Job) -> None:
         """Take a job as far as the queue. The caller goes on to `Scheduler.take` or `wake`."""
@@ -145,8 +161,9 @@ class ModelService:
         self._counters.failure(job, packed)
         self._answer(job, pb.Result(error=packed).SerializeToString())
 
-    def trim(self) -> None:
-        """Give back the memory that large runs have left behind."""
+    def tick(self, crowded: bool) -> None:
+        """Take note of whether other workers want the cores, and give back the memory that large runs have left."""
+        self._executor.crowded = crowded
         unused_since = monotonic_ns() - _RETENTION
         self.bindings.drop_heavy(unused_since)
         self.kept.drop(older_than=unused_since)

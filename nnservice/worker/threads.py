@@ -4,7 +4,7 @@ One thread of a level is its reader. It waits for all the level's channels, queu
 Before a long run it gives up that role, and the next packet, if one comes, wakes a spare thread to take it. Short runs
 keep the role, which costs no system call; should one prove long, a timer wakes the spare instead.
 
-A channel that keeps calling alone gets one thread's whole attention, which is the fastest way to wait for it.
+A few serial channels that keep calling get a thread each, which is the fastest way to wait for them.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _TURN = 1_000_000  # ns of short runs, after which their answers are sent and the channels are read again
 _STALL = 2_000_000  # ns for which the reader may be away, at least; at most a turn more
-_STREAK = 4  # requests in a row, after which their channel gets a thread to itself
+_MAX_ATTENDANTS = 4
 _MAX_EVENTS = 64
 _MAX_INBOX = 256  # jobs that have been read and not yet looked at
 _ONCE = select.EPOLLIN | select.EPOLLONESHOT
@@ -48,7 +48,6 @@ class Level:
         self.queue: list[Job] = []
         self.channels: dict[int, Channel] = {}  # by descriptor
         self.epoll = select.epoll()
-        self.last_caller: Channel | None = None
         self._poller = Poller(self.epoll.poll, service.polls, may_migrate=True)
         self._service, self._nice = service, nice
         self._inbox = deque[Job]()
@@ -61,8 +60,8 @@ class Level:
         self._standby.register(self._watchdog.fd, EDGE)
         self._lock = threading.Lock()
         self._reader = _NOBODY
-        self._threads = self._spares = self._watchdog_due = self._streak = 0
-        self._listening = self._attending = self._retired = False
+        self._threads = self._spares = self._watchdog_due = self._attendants = 0
+        self._listening = self._retired = False
         self._used = True
         self._start_thread()
 
@@ -117,7 +116,7 @@ class Level:
                 return
             self._become_reader(me)
             self._spares -= 1
-            if not self._spares and self._threads <= self._service.scheduler.slots + 1:
+            if not self._spares and self._threads <= self._service.scheduler.slots + _MAX_ATTENDANTS:
                 self._start_thread()
         self._work(me)
         with self._lock:
@@ -140,18 +139,19 @@ class Level:
             elif scheduler.queued and (jobs := scheduler.take(self, me, reading)):
                 if (cost := jobs[0].binding.cost) >= SHORT_RUN:
                     self._step_aside(me, cost)
+                else:
+                    self._set_watchdog(monotonic_ns())
                 turn_over = service.run(jobs) > turn_ends or cost >= SHORT_RUN
             else:
                 service.flush()
                 if not reading and not self._reclaim(me):
                     return
-                if self._streak < _STREAK or not self._attend(me):
-                    turn_ends = self._listen(True) + _TURN
+                turn_ends = self._listen(me, True) + _TURN
             if turn_over:
                 service.flush()
                 if self._reclaim(me) and (inbox or scheduler.queued):  # what has come since may be more urgent
                     full = len(inbox) >= _MAX_INBOX
-                    turn_ends = (self._set_watchdog(monotonic_ns()) if full else self._listen(False)) + _TURN
+                    turn_ends = (self._set_watchdog(monotonic_ns()) if full else self._listen(me, False)) + _TURN
         scheduler.wake()
 
     def _run_inbox(self, me: int, until: int) -> bool:
@@ -171,18 +171,14 @@ class Level:
         scheduler.release(False)
         return now > until
 
-    def _attend(self, me: int) -> bool:
-        """Serve only the channel that has been calling alone, and leave the others to a spare thread."""
-        channel, self._streak = self.last_caller, 0
-        if not channel or not channel.serial or self._attending or self._service.scheduler.queued:
-            return False
-        self._attending = True
+    def _attend(self, me: int, channel: "Channel") -> None:
+        """Serve only this channel, for as long as it keeps calling, and leave the others to a spare thread."""
+        self._attendants += 1
         self._step_aside(me, _STALL)
+        self._service.scheduler.wake()
         self._inbox.extend(channel.attend(me))
-        self._attending = False
-        if self._reclaim(me):
-            self._set_watchdog(monotonic_ns())
-        return True
+        self._attendants -= 1
+        self._reclaim(me)
 
     def _queue_inbox(self) -> None:
         while self._inbox:
@@ -216,7 +212,7 @@ class Level:
             self._watchdog.set(self._watchdog_due)
         return now
 
-    def _listen(self, wait: bool) -> int:
+    def _listen(self, me: int, wait: bool) -> int:
         """Take in what has come, and return the time. With `wait`, poll or sleep until something has."""
         service, poller = self._service, self._poller
         if wait:
@@ -232,10 +228,11 @@ class Level:
             events = self.epoll.poll(0, _MAX_EVENTS)
         now = self._set_watchdog(monotonic_ns())
         for fd, _ in events:
-            if channel := self.channels.get(fd):
-                self._streak = self._streak + 1 if channel is self.last_caller else 0
-                self.last_caller = channel
-                self._inbox.extend(channel.read(now))
-            else:
+            if not (channel := self.channels.get(fd)):
                 self._mailbox.deliver()
+            elif channel.eager and len(events) == 1 and not self._inbox and self._attendants < _MAX_ATTENDANTS:
+                self._attend(me, channel)
+                now = self._set_watchdog(monotonic_ns())
+            else:
+                self._inbox.extend(channel.read(now))
         return now

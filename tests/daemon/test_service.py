@@ -164,7 +164,7 @@ async def test_nonsense_in_a_workers_counters_harms_nothing_else(service):
     worker = worker_of(service, model)
     for seed in range(5):
         worker.words[:] = np.random.default_rng(seed).integers(-(1 << 63), 1 << 63, len(worker.words))
-        worker.examine(service.settings)
+        worker.examine(service.settings, crowded=False)
         assert len(service.status(ANYONE).models) == 2
         assert all(block.min() >= 0 for block in service.supervisor.counters().values())
 

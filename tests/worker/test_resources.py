@@ -1,7 +1,9 @@
 """What a worker keeps: threads, bindings and memory stay bounded, and the fast paths are really taken."""
 
+import random
 import resource
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +43,7 @@ def test_threads_follow_the_cores_and_not_the_channels(start_daemon):
             channel.send(ex.Execution(inputs=inputs, outputs=[at(pool, 16 * i + 12, 4)]).SerializeToString())
         assert not any(ex.Result.FromString(channel.recv(4096)).HasField("error") for channel in channels)
         assert slots["y"].tolist() == list(range(100, 1124))
-        assert worker_of(daemon, model).num_threads() <= 8
+        assert worker_of(daemon, model).num_threads() <= 12
 
 
 def test_a_mapped_pool_holds_no_descriptor_and_is_unmapped_with_its_last_view():
@@ -161,3 +163,28 @@ def test_clients_failures_and_slow_runs_are_logged_at_a_bounded_rate(start_daemo
                 model.run([FOREVER, f32(0)], timeout=0.002)
         seconds = time.monotonic() - start
         assert 0 < eventually(lambda: daemon.log.count("deadline passed")) <= 10 * (seconds + 2)
+
+
+def test_callers_with_threads_of_their_own_take_turns_and_keep_their_deadlines(start_daemon):
+    daemon = start_daemon("--cores", 1)
+    with Client(daemon.target) as client:
+        model = client.prepare(graphs.count())
+
+        def work(seed):
+            rng = random.Random(seed)
+            with model.bind([0, f32(seed)]) as execution:
+                for _ in range(150):
+                    execution.inputs["n"][...] = n = rng.choices([1, 300, FOREVER], [20, 20, 1])[0]
+                    timeout = 0.002 if n == FOREVER or rng.random() < 0.2 else None
+                    try:
+                        execution.run(timeout=timeout)
+                        assert execution.outputs["y"] == seed + n
+                    except errors.MissedDeadline:
+                        assert timeout
+
+        with ThreadPoolExecutor(6) as threads:
+            list(threads.map(work, range(6)))
+        eventually(
+            lambda: daemon.metric("nnservice_executions_running") + daemon.metric("nnservice_executions_queued") == 0
+        )
+    assert daemon.metric("nnservice_worker_exits_total", cause="overrun") == 0

@@ -88,7 +88,7 @@ class Worker:
         self.wanted_at = 0.0
         """When a channel to it was last opened."""
         self._ready_at = self._answered_at = self._computed_at = monotonic()
-        self._heartbeat, self._cpu = 0, ""
+        self._heartbeat, self._cpu, self._busy_time = 0, "", 0
         self._killed: Death | None = None
         control.setblocking(False)
         self._loop.add_reader(control, self._read)
@@ -167,7 +167,12 @@ class Worker:
             self._killed = self._killed or Death(cause, reason, verdicts or {})
             self._signal()
 
-    def examine(self, settings: Settings) -> None:
+    def share_of_time(self, seconds: float) -> float:
+        """The part of the time since the last call in which its engine ran. It can claim no more than all of it."""
+        earlier, self._busy_time = self._busy_time, self.words.item(stats.BUSY)
+        return min(max(0, (self._busy_time - earlier) / 1e9 / seconds), 1)
+
+    def examine(self, settings: Settings, crowded: bool) -> None:
         """Kill it if it has overrun or hangs."""
         now, late = monotonic(), self._overrun(settings.kill_grace)
         if (beat := self.words.item(stats.HEARTBEAT)) != self._heartbeat and self.loaded.done():
@@ -185,7 +190,7 @@ class Worker:
         elif self.stopping_since is not None and now - self.stopping_since > settings.drain_timeout:
             self.kill("stop", f"did not finish within {settings.drain_timeout:g} s of being stopped")
         elif self.loaded.done() and not self._backlog:
-            self.send(pb.Command(ping=True))
+            self.send(pb.Command(ping=pb.Ping(crowded=crowded)))
 
     def explain(self, exit_code: int) -> Death:
         """Once it has been reaped. Whoever still waits for its model is told."""

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _TICK = 0.5
 _IDLE_TICK = 3.0  # an idle daemon should cost nothing
+_OVERLAPPING = 1.1  # engine time over real time, past which workers are running at once
 _GRACE = 0.05  # a new worker is not evicted before the request that started it can have reached it
 _PATIENCE = 1.0  # how long a waiter spares a busy worker, and counts on one that is stopping
 
@@ -136,7 +137,10 @@ class Supervisor:
         tick = _TICK
         while True:
             await asyncio.sleep(tick)
-            for worker in self.workers:
-                worker.examine(self._settings)
+            shares = {worker: worker.share_of_time(tick) for worker in self.workers}
+            total = sum(shares.values())
+            for worker, share in shares.items():
+                # Models that one caller uses in turn never add up to more than the whole time.
+                worker.examine(self._settings, crowded=total > _OVERLAPPING and total - share > _OVERLAPPING - 1)
             active = any(worker.idle_for < _IDLE_TICK or not worker.usable for worker in self.workers)
             tick = min(_TICK, max(self._settings.hang_timeout / 4, 0.01)) if active else _IDLE_TICK

@@ -22,7 +22,8 @@ MAX_NICE = 19
 class Channel(ABC):
     """Any thread may call it. The socket closes when the last of them lets go, so its number is not reused early."""
 
-    serial: bool
+    eager = False
+    """Whether it calls so often that it should be attended."""
 
     def __init__(
         self, burst: worker_pb2.Burst, peer: socket.socket, service: ModelService, closed: Callable[["Channel"], None]
@@ -135,8 +136,6 @@ class Channel(ABC):
         if level := self._level:
             self._level = None
             del level.channels[self.fd]
-            if level.last_caller is self:
-                level.last_caller = None
 
     def _close(self) -> None:
         self._closed = True

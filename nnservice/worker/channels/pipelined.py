@@ -21,8 +21,6 @@ _MAX_BACKLOG = 1 << 20  # bytes of replies that the peer has not taken, past whi
 class PipelinedChannel(Channel):
     """Any number of executions at a time, answered in any order."""
 
-    serial = False
-
     def __init__(
         self, burst: worker_pb2.Burst, peer: socket.socket, service: ModelService, closed: Callable[[Channel], None]
     ) -> None:

@@ -20,13 +20,12 @@ from nnservice.worker.threads import Level
 
 _LAST_RING = (1 << 64) - 1
 _ATTENTION_SPAN = struct.pack("ll", 0, 20_000)  # a timeval, after which an attended channel goes back among the others
+_OFTEN, _STREAK = 50_000_000, 3  # ns between requests, and how many such in a row earn a channel a thread
 _ANY_TIME = 1 << 62
 
 
 class SerialChannel(Channel):
     """One execution at a time. A request is a packet, or a ring of the last packet's doorbell."""
-
-    serial = True
 
     def __init__(
         self, burst: worker_pb2.Burst, peer: socket.socket, service: ModelService, closed: Callable[[Channel], None]
@@ -38,6 +37,7 @@ class SerialChannel(Channel):
         self._bell: memoryview | None = None  # the doorbell, while its STATE says that we are watching
         self._ring = 0  # the one that `_reply` answers
         self._awaits_fences = False  # the descriptors of `_request` have not come yet
+        self._last_read = self._streak = 0
         self._paused = False  # the next packet has come before the answer
 
     def read(self, now: int) -> Iterable[Job]:
@@ -54,12 +54,15 @@ class SerialChannel(Channel):
                 job = self._interpret(packet, now) if (packet := self._receive()) else None
             if job is None:
                 return ()
+            self._streak = self._streak + 1 if now - self._last_read < _OFTEN else 0
+            self._last_read, self.eager = now, self._streak >= _STREAK
             self.jobs[0] = job
             return (job,)
 
     def attend(self, thread: int) -> Iterable[Job]:
         with self._lock:
-            if self.jobs or self._awaits_fences or not (level := self._level):
+            self.eager, self._streak = False, 0
+            if self.jobs or self._attended or self._awaits_fences or not (level := self._level):
                 return ()
             self._attended = True
             self._update()
@@ -95,11 +98,9 @@ class SerialChannel(Channel):
                 self._update()
 
     def _converse(self, level: Level, thread: int) -> Iterable[Job]:
-        service, scheduler, receiver, polled = self._service, self._service.scheduler, self._receiver, False
+        service, scheduler, receiver, polled = self._service, self._service.scheduler, self._receiver, True
         job: Job | None = None
-        while level.last_caller is self and not (
-            self._ended or self._draining or self._awaits_fences or scheduler.queued
-        ):
+        while self._level is level and not (self._ended or self._draining or self._awaits_fences):
             bell, ring = self._bell, self._ring
             if (
                 bell
@@ -124,10 +125,13 @@ class SerialChannel(Channel):
                 if self._ended:  # read after that, so that a hang-up either finds the job or is seen here
                     self.jobs.clear()
                     break
-                if not (used := scheduler.acquire(1)):
-                    return (job,)
-                answered = service.run_directly(job, thread, _ANY_TIME, used == 1)
-                scheduler.release(False)
+                if used := scheduler.acquire(1):
+                    answered = service.run_directly(job, thread, _ANY_TIME, used == 1)
+                    scheduler.release(False)
+                else:
+                    answered = service.run_in_turn(job, thread)
+                if scheduler.queued:
+                    scheduler.wake()
                 if not answered:
                     return (job,)
                 polled = job.took_every_core
