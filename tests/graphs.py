@@ -37,6 +37,28 @@ def count(k=1.0):
 
 FOREVER = 1 << 60
 
+_WAIT = "one = Loop(n, yes, unit) <body = turn (int64 i, bool go, float u) => (bool on, float v) { on = Identity(go) v = Identity(u) }>"  # noqa: E501
+_WAIT_CONSTANTS = "bool yes = {1}, float unit = {1}"
+TALLY = {"total": "next"}
+
+
+def tally(k=1.0, shape="2"):
+    """y = next = total + k * x, after a loop of n steps. With the state TALLY, it adds up a stream's inputs."""
+    signature = f"(int64 n, float[{shape}] total, float[{shape}] x) => (float[{shape}] next, float[{shape}] y)"
+    body = f"{_WAIT} factor = Mul(one, k) more = Mul(x, factor) next = Add(total, more) y = Identity(next)"
+    return model(signature, body, f"{_WAIT_CONSTANTS}, float k = {{{float(k)}}}")
+
+
+def history(width):
+    """Appends x's tokens to a cache, as a decoder does, after a loop of n steps. y is the sum of all tokens so far."""
+    past, present = '"past_key_values.0.key"', '"present.0.key"'
+    inputs = f"int64 n, float[B, T, {width}] x, float[B, P, {width}] {past}"
+    body = (
+        f"{_WAIT} new = Mul(x, one) {present} = Concat<axis = 1>({past}, new) y = ReduceSum<keepdims = 0>({present}, a)"  # noqa: E501
+    )
+    signature = f"({inputs}) => (float[B, {width}] y, float[B, Q, {width}] {present})"
+    return model(signature, body, f"{_WAIT_CONSTANTS}, int64[1] a = {{1}}")
+
 
 def square():
     """y = the sum of the square of an n by n matrix of ones, n^3, in one operation that the engine cannot cancel."""

@@ -68,7 +68,8 @@ class Layout:
         if result.HasField("error") and result.error.kind != pb.Error.KIND_OUTPUT_INSUFFICIENT_SIZE:
             raise unpack_error(result.error)
         rooms = list(zip(self._outputs.memories, result.outputs, strict=False))
-        short = [memory is not None for memory, output in rooms if output.insufficient]
+        pairs = zip(self._wanted, result.outputs, strict=False)
+        short = [wanted.pool == STAGED or wanted.spills for wanted, output in pairs if output.insufficient]
         if len(result.outputs) not in (0, len(self._wanted)) or (
             not short and any(memory is not None and output.length > len(memory) for memory, output in rooms)
         ):
@@ -95,6 +96,8 @@ class Layout:
 
     def grow(self) -> None:
         """Move the outputs to a block with the room that the last result asked for. Raises NeedsPool."""
+        if any(each.spills and got.insufficient for each, got in zip(self._wanted, self.result.outputs, strict=True)):
+            self._wanted = tuple(Argument(each.type) if each.spills else each for each in self._wanted)
         self._place_outputs(self.output_sizes())
 
     def output_sizes(self) -> list[int]:
@@ -143,7 +146,8 @@ class Layout:
         self._arguments = pb.Execution(
             inputs=map(Argument.pack, self._inputs.arguments), outputs=map(Argument.pack, self._outputs.arguments)
         ).SerializeToString()
-        self.message = self._arguments + pb.Execution(keep_results=bool(self._outputs.size)).SerializeToString()
+        keeps = bool(self._outputs.size) or any(argument.spills for argument in self._wanted)
+        self.message = self._arguments + pb.Execution(keep_results=keeps).SerializeToString()
         if len(self.message) > _LARGEST_MESSAGE:
             raise ResourceExhausted(f"{len(self.inputs) + len(self._wanted)} arguments do not fit in one request")
         self.expect(pb.Result())

@@ -88,6 +88,8 @@ class Argument(NamedTuple):
     """A pool's or buffer's id, OMITTED, or STAGED to have a lane find it a place."""
     offset: int = 0
     rounding: Rounding | None = None
+    spills: bool = False
+    """If any output that has this proves too small for its place, they all go to staging memory instead."""
 
     def pack(self) -> pb.Argument:
         packed = pb.Argument(type=self.type.value, shape=self.shape)  # type: ignore[arg-type]

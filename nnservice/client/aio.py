@@ -20,6 +20,7 @@ from nnservice.client.model import BaseModel
 from nnservice.client.options import Result, deadline_of, run_options
 from nnservice.client.pools import BaseBuffer, Pool
 from nnservice.client.runner import Replaced
+from nnservice.client.streams import AsyncStream, Initial
 from nnservice.errors import InvalidArgument
 from nnservice.memory import fences
 from nnservice.numerics.elements import Array
@@ -127,6 +128,10 @@ class AsyncModel(BaseModel, AsyncClosing):
                 background.Operation(runner.close())
                 if not isinstance(error, Replaced):
                     raise
+
+    async def stream(self, initial: Initial = None) -> AsyncStream:
+        self.check()
+        return await background.wait(AsyncStream.open(self.ref, initial))
 
     async def execute(self, inputs: Inputs, outputs: Outputs, **options: Any) -> Result:
         """As `run` does it, since a gRPC call cannot be cancelled and then waited for."""

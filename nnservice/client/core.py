@@ -22,6 +22,7 @@ from nnservice.client.private import TARGET_VARIABLE
 from nnservice.client.reference import ModelRef, snapshot_of, upload
 from nnservice.client.runner import close_runners
 from nnservice.client.source import ModelSource, Samples
+from nnservice.client.streams import end_streams
 from nnservice.errors import InvalidArgument, NotFound, UnknownModel
 from nnservice.memory import pool
 from nnservice.numerics.elements import ByteOrder, Bytes
@@ -176,6 +177,7 @@ class Core(Generic[M, B]):
         return await self.connection.retrying(attempt)
 
     async def close(self) -> None:
+        await end_streams(self.connection)
         await self.connection.close()
         for runner in await close_runners(lambda runner: runner.connection is self.connection):
             runner.ref.contents = {}

@@ -18,6 +18,7 @@ from nnservice.client.options import Metadata, Result, Timing, run_options
 from nnservice.client.reference import ModelRef
 from nnservice.client.remote import RemoteRunner
 from nnservice.client.runner import Replaced, Runner, close_runners, has_worker
+from nnservice.client.streams import Initial, Stream
 from nnservice.model.signature import TensorSpec
 
 
@@ -197,6 +198,11 @@ class PreparedModel(BaseModel, Closing):
                 background.run(runner.close())
                 if not isinstance(error, Replaced):
                     raise
+
+    def stream(self, initial: Initial = None) -> Stream:
+        """A series of runs that carries the model's state along, starting from `initial` or else from the defaults."""
+        self.check()
+        return background.run(Stream.open(self.ref, initial))
 
     def execute(
         self,

@@ -39,6 +39,11 @@ def shared_task(coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
     return task
 
 
+def run_later(work: Callable[[], object]) -> None:
+    """In a thread. Any thread may call it."""
+    _threads.submit(work)
+
+
 def close_later(fd: int) -> None:
     """Closing the last descriptor of a large memfd frees its pages, and closing a file may flush it."""
     _threads.submit(os.close, fd)

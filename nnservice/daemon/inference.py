@@ -32,7 +32,9 @@ class Inference:
         free_memory: Callable[[], None],
         requests: Quota,
         request_log: RequestLog,
+        route_step: Callable[[InferenceRequest], bool],
     ) -> None:
+        self._route_step = route_step
         self._make_plan, self._free_memory, self._requests, self._log = make_plan, free_memory, requests, request_log
         self.plans = PlanCache[Plan]()
         self.running: set[InferenceRequest] = set()
@@ -40,13 +42,18 @@ class Inference:
         self.closing = False
 
     def start(self, request: InferenceRequest) -> None:
-        request.inference, request.began = self, monotonic()
+        request.inference = self
+        if not (request.step_of and self._route_step(request)):
+            self.admit(request)
+
+    def admit(self, request: InferenceRequest) -> None:
+        request.began = monotonic()
         try:
             if self.closing and request.weight:
                 raise Unavailable("the daemon is shutting down")
             self._requests.take(request.weight, request.caller.user)
         except (Unavailable, ResourceExhausted) as error:
-            self._report_failure(request, error)
+            self.report_failure(request, error)
         else:
             self._send(request)
 
@@ -95,7 +102,9 @@ class Inference:
         try:
             plan = self.plans.get(key := (request.caller, request.key))
             if plan is None or plan.target.retired:
-                plan = self.plans.add(key, self._make_plan(request), request.key_size)
+                plan = self._make_plan(request)
+                if plan.size <= request.largest_plan:
+                    self.plans.add(key, plan, request.key_size)
             request.plan, request.target, deadline = plan, plan.target, request.deadline
             if plan.timeout:
                 deadline = min(request.began + plan.timeout, deadline or float("inf"))
@@ -105,7 +114,7 @@ class Inference:
             layout = None
         except Exception as error:
             self._requests.give_back(request.weight, request.caller.user)
-            self._report_failure(request, error)
+            self.report_failure(request, error)
             return
         self.running.add(request)
         if layout is None or plan is None:
@@ -161,9 +170,9 @@ class Inference:
             self._send(request)
         else:
             self._requests.give_back(request.weight, request.caller.user)
-            self._report_failure(request, error)
+            self.report_failure(request, error)
 
-    def _report_failure(self, request: InferenceRequest, error: Exception) -> None:
+    def report_failure(self, request: InferenceRequest, error: Exception) -> None:
         elapsed = monotonic() - request.began
         if request.target:
             statistics = request.target.statistics

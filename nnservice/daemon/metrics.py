@@ -57,6 +57,8 @@ class _Metrics(Collector):
             ("pools", "Registered pools.", status.pools),
             ("pool_bytes", "Size of the registered pools and buffers.", status.pool_bytes),
             ("buffers", "Driver-held buffers.", status.buffers),
+            ("streams", "Open streams and sequences.", status.streams),
+            ("state_bytes", "Memory that their state counts for.", status.state_bytes),
             ("bursts", "Open burst channels of clients.", status.bursts),
             ("workers", "Worker processes.", status.workers),
             ("workers_limit", "The value of --max-workers.", service.settings.max_workers),

@@ -39,7 +39,7 @@ class Plan(RequestPlan):
         """The caller's pools, buffers and regions that it names."""
         self.buffers: dict[PoolEntry, bool] = {}
         """The buffers among them, and whether each is written."""
-        signature = target.signature
+        signature = description.signature or target.signature
 
         order = _positions(signature.inputs, description.inputs, "input")
         given = {index: tensor for index, tensor in zip(order, description.inputs, strict=True) if not tensor.omitted}
@@ -55,7 +55,11 @@ class Plan(RequestPlan):
         wanted = description.outputs or [Tensor(spec.name) for spec in signature.outputs]
         asked = dict(zip(_positions(signature.outputs, wanted, "output"), wanted, strict=True))
         outputs = tuple(self._output(spec, asked.get(index)) for index, spec in enumerate(signature.outputs))
-        self.requested = [(index, tensor.name or signature.outputs[index].name) for index, tensor in asked.items()]
+        self.requested = [
+            (index, tensor.name or signature.outputs[index].name)
+            for index, tensor in asked.items()
+            if not tensor.hidden
+        ]
         """The outputs to send, in order: which of the model's each is, and the name to send it under."""
 
         first = next((argument.shape for argument in inputs if argument.shape), ())
@@ -97,10 +101,12 @@ class Plan(RequestPlan):
 
     def _argument(self, spec: TensorSpec, tensor: Tensor, where: str, written: bool) -> tuple[Argument, bool]:
         """The tensor as the worker is told of it, and whether it is a buffer."""
-        argument = Argument(tensor.type or spec.type, tensor.shape, tensor.length, STAGED, 0, tensor.rounding)
+        argument = Argument(
+            tensor.type or spec.type, tensor.shape, tensor.length, STAGED, 0, tensor.rounding, tensor.spills
+        )
         if not (place := tensor.place):
             return argument, False
-        entry = self._find_pool(place)
+        entry = place.pool if isinstance(place.pool, PoolEntry) else self._find_pool(place)
         if entry.buffer:
             self.buffers[entry] = written or self.buffers.get(entry, False)
         elif (end := place.offset + tensor.length) > entry.spec.size:

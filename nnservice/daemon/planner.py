@@ -14,7 +14,7 @@ from nnservice.daemon.resources.pools import PoolEntry, PoolTable
 from nnservice.daemon.settings import Settings
 from nnservice.daemon.workers.bursts import Bursts
 from nnservice.daemon.workers.relay import Relay
-from nnservice.errors import UnknownModel
+from nnservice.errors import InvalidArgument, UnknownModel
 
 
 class Planner:
@@ -45,13 +45,17 @@ class Planner:
         if description.served and isinstance(target, Served):
             declared = DeclaredRequest(description, target, self._find_served, is_step=bool(ensemble))
             description = declared.description
+            if target.sequences and not (request.pinned and declared.rows == 1):
+                raise InvalidArgument(
+                    f"model {target.name!r} takes sequences: each request needs a sequence_id, and has one row"
+                )
         if model := target.model if isinstance(target, Served) else target:
             if model.retired:
                 raise UnknownModel(f"model {description.model[:80]!r} is no longer served")
             if not target.statistics.last_request:
                 target.statistics.earlier_runs = model.relayed_runs
             relay = ensemble.step(model) if ensemble else self.relay(model)
-            return Plan(description, target, relay, find_pool, self._settings, declared)
+            return Plan(request.complete(description), target, relay, find_pool, self._settings, declared)
         assert isinstance(target, Served)
         if not ensemble and target not in self._ensembles:
             self._ensembles[target] = EnsembleRelay(self._settings, self._pools, self._bursts)

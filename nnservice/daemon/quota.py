@@ -85,8 +85,9 @@ class Limits:
     def __init__(self, settings: Settings) -> None:
         self.users = users = set[str]()
         self.requests = Quota(settings.max_requests, "requests in progress", "max-requests", users)
-        self.memory = Quota(settings.max_memory, "bytes of models, buffers and inline tensors", "max-memory", users)
+        self.memory = Quota(settings.max_memory, "bytes of models, buffers, state and tensors", "max-memory", users)
         self.leases = Quota(settings.max_clients, "clients", "max-clients", users)
         self.call_streams = Quota(settings.max_clients, "execution streams", "max-clients", users)
         self.models = Quota(settings.max_models, "prepared models", "max-models", users)
+        self.streams = Quota(settings.max_streams, "streams and sequences", "max-streams", users)
         self.pools = Quota(settings.max_pools, "pools and buffers", "max-pools", users)

@@ -9,6 +9,7 @@ from nnservice.channel.layout import Layout
 from nnservice.channel.pipeline import Job
 from nnservice.channel.wire import Rounding
 from nnservice.daemon.caller import Caller
+from nnservice.model.signature import Signature
 from nnservice.numerics.elements import Bytes, ElementType, Shape
 
 if TYPE_CHECKING:
@@ -18,13 +19,14 @@ if TYPE_CHECKING:
     from nnservice.daemon.models.prepared import Prepared
     from nnservice.daemon.plan import Plan
     from nnservice.daemon.repository.served import Served
+    from nnservice.daemon.resources.pools import PoolEntry
 
 
 class Place(NamedTuple):
     """Where a tensor lies in shared memory."""
 
-    pool: int | str
-    """The id of one of the lease's pools or buffers, or the name of one of the user's regions."""
+    pool: "int | str | PoolEntry"
+    """The id of one of the lease's pools or buffers, the name of one of the user's regions, or a pool of ours."""
     offset: int = 0
 
 
@@ -44,6 +46,9 @@ class Tensor(NamedTuple):
     omitted: bool = False
     classes: int = 0
     """Above 0, an output is given as this many of its highest scores."""
+    hidden: bool = False
+    """An output that the daemon takes for itself, and does not send."""
+    spills: bool = False
 
 
 class Description(NamedTuple):
@@ -68,6 +73,26 @@ class Description(NamedTuple):
     """Triton's priority: 1 is the highest, and 0 the model's default."""
     queue_timeout: float = 0
     max_queue: int = 0
+    signature: Signature | None = None
+    """In place of the model's, for a step that also carries the engine's variables."""
+
+
+class NumberedStep(NamedTuple):
+    """As the message `Step`."""
+
+    stream: str
+    number: int
+    after: int
+
+
+class SequenceStep(NamedTuple):
+    """A request's place in one of Triton's sequences."""
+
+    model: str
+    version: str
+    id: int | str
+    start: bool
+    end: bool
 
 
 class InferenceRequest(Job):
@@ -84,6 +109,8 @@ class InferenceRequest(Job):
     deadline: float | None = None
     id = ""
     """The caller's name for it, for the log."""
+    step_of: NumberedStep | SequenceStep | None = None
+    """It is no part of the description, or of the key."""
 
     def describe(self) -> Description:
         """Called only if no plan is cached under `key`."""
@@ -115,16 +142,26 @@ class InferenceRequest(Job):
     """Of a request to an ensemble, those that are running or hold outputs."""
     classified: "list[Output] | None" = None
     target: "Served | Prepared | None" = None
+    pinned: "Served | Prepared | None" = None
+    """The version that it must run on, whatever its description names."""
+    largest_plan = float("inf")
+    """A plan that takes more staging memory is not kept for the next request."""
+    proxy: "InferenceRequest | None" = None
+    """The step of a stream that runs in its place."""
     plan: "Plan"
     inference: "Inference"
     began: float
     receiving: asyncio.Task[None] | None = None
 
+    def complete(self, description: Description) -> Description:
+        """A step of a stream adds its state here. `description` is in terms of the model's own tensors."""
+        return description
+
     def cancel(self) -> None:
-        self.inference.cancel(self)
+        self.proxy.cancel() if self.proxy else self.inference.cancel(self)
 
     def release(self) -> None:
-        self.inference.release(self)
+        self.inference.release(self.proxy or self)
 
     def finished(self, error: Exception | None) -> None:
         self.inference.finish(self, error)

@@ -34,6 +34,8 @@ from nnservice.daemon.resources.leases import Lease, Leases, check_priority, nic
 from nnservice.daemon.resources.pools import PoolEntry, PoolTable
 from nnservice.daemon.resources.regions import Region, Regions
 from nnservice.daemon.settings import Settings
+from nnservice.daemon.streams.stream import Resources
+from nnservice.daemon.streams.table import StreamTable
 from nnservice.daemon.workers.bursts import Bursts
 from nnservice.daemon.workers.process import Death, Worker
 from nnservice.daemon.workers.supervisor import Supervisor
@@ -55,7 +57,9 @@ class InferenceService:
         self._bursts = Bursts()
         self._models = ModelTable(settings, self.supervisor, self.limits, self._forget_model)
         self._log = RequestLog(settings.slow_request)
-        self._inference = Inference(self._plan, self._free_memory, self.limits.requests, self._log)
+        resources = Resources(settings, self.limits, self._pools, self.make_room)
+        self.streams = StreamTable(resources, self._leases, self._models, lambda *named: self.repository.find(*named))
+        self._inference = Inference(self._plan, self._free_memory, self.limits.requests, self._log, self.streams.route)
         self.plans = self._inference.plans
         self._regions = Regions(settings, self._pools, self._pools_in_use)
         self._started = monotonic()
@@ -80,6 +84,10 @@ class InferenceService:
         lease, model = self._leases.require(caller), self.find_model(caller, asked.model)
         self._note_priority(lease, model, asked.priority)
         return self._bursts.open(lease, model, asked)
+
+    def open_stream(self, caller: Caller, model: str, version: str = "") -> pb.StreamInfo:
+        self._check_running()
+        return self.streams.open(caller, self.find_model(caller, model, version))
 
     def open_call_stream(self, caller: Caller) -> Charge:
         """Enter this for as long as a call that carries many requests stays open."""
@@ -118,7 +126,7 @@ class InferenceService:
         target = self.resolve(caller, model, version)
         if prepared := target.model if isinstance(target, Served) else target:
             return prepared
-        raise Unsupported(f"{model!r} is an ensemble, which has no worker of its own for bursts or buffers")
+        raise Unsupported(f"{model!r} is an ensemble, which has no worker of its own for bursts, buffers or streams")
 
     def new_source(self, caller: Caller) -> Source:
         """Somewhere to gather a model's files for `prepare_source`."""
@@ -186,9 +194,10 @@ class InferenceService:
     def has_lease(self, caller: Caller) -> bool:
         return self._leases.find(caller) is not None
 
-    def close_lease(self, caller: Caller) -> None:
+    def close_lease(self, caller: Caller, dropped: bool = False) -> None:
+        """`dropped` means that the call which held it has ended, perhaps by a fault of the network."""
         if lease := self._leases.find(caller):
-            self._close_lease(lease)
+            self._close_lease(lease, dropped)
 
     async def register_pool(self, caller: Caller, spec: pb.Pool, fd: int) -> int:
         return (await self._pools.register(self._leases.require(caller), spec, fd)).spec.id
@@ -243,6 +252,8 @@ class InferenceService:
             pool_bytes=sum(entry.spec.size for entry in pools),
             buffers=sum(bool(entry.buffer) for entry in pools),
             bursts=len(self._bursts),
+            streams=self.limits.streams.used,
+            state_bytes=self.streams.state_bytes(),
             workers=len(self.supervisor.workers),
             warnings=self.supervisor.forkserver.warnings,
         )
@@ -290,11 +301,14 @@ class InferenceService:
     def _plan(self, request: InferenceRequest) -> Plan:
         caller, description = request.caller, request.describe()
         named = (description.model, description.version)
-        request.target = target = self.repository.find(*named) if description.served else self.resolve(caller, *named)
+        request.target = target = request.pinned or (
+            self.repository.find(*named) if description.served else self.resolve(caller, *named)
+        )
 
         def find_pool(place: Place) -> PoolEntry:
             if isinstance(place.pool, str):
                 return self._regions.find(caller.user, place.pool).entry
+            assert isinstance(place.pool, int)
             return self._pools.find(self._leases.require(caller), place.pool)
 
         if description.nice is None:
@@ -328,8 +342,9 @@ class InferenceService:
         self._bursts.renice(lease)
         self.plans.discard(lambda plan: not plan.description.served)
 
-    def _close_lease(self, lease: Lease) -> None:
+    def _close_lease(self, lease: Lease, dropped: bool = False) -> None:
         self._leases.remove(lease)
+        self.streams.lease_ended(lease, dropped)
         for request in [each for each in self._inference.running if each.caller.lease == lease.token]:
             if request.plan.pools:
                 request.cancel()
@@ -356,6 +371,7 @@ class InferenceService:
             await asyncio.sleep(min(max(self.settings.idle_timeout / 2, 0.1), SWEEP_SECONDS))
             for lease in self._leases.expired():
                 self._close_lease(lease)
+            self.streams.sweep()
             self._models.expire()
             self.supervisor.evict_idle()
             self.plans.sweep()

@@ -96,14 +96,18 @@ class Settings:
     max_pools: int = setting(16384, count, "pools and buffers")
     max_client_pools: int = setting(2048, count, "pools and buffers of one lease")
     max_client_bursts: int = setting(512, count, "burst channels of one lease")
+    max_streams: int = setting(131072, count, "streams and sequences")
+    max_client_streams: int = setting(32768, count, "streams of one lease, and likewise sequences of one user")
     max_pool_size: int = setting(64 << 30, size, "largest pool")
     max_tensor_size: int = setting(8 << 30, size, "largest tensor")
     max_inline_size: int = setting((2 << 30) - 1, size, "tensor bytes sent with one request")
     max_model_size: int = setting(_MEMORY // 2, size, "largest model; by default, half of the memory")
     max_memory: int = setting(
-        _MEMORY * 3 // 4, size, "models, buffers and inline tensors held by the daemon; by default, 3/4 of the memory"
+        _MEMORY * 3 // 4, size, "models, buffers, state and inline tensors; by default, 3/4 of the memory"
     )
-    max_client_memory: int = setting(_MEMORY // 4, size, "buffers of one lease; by default, 1/4 of the memory")
+    max_client_memory: int = setting(
+        _MEMORY // 4, size, "buffers and state of one lease; by default, 1/4 of the memory"
+    )
     max_worker_memory: int = setting(
         max(_MEMORY, 4 << 30), size, "private memory that one worker may reserve; by default, all, and at least 4G"
     )

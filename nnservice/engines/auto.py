@@ -168,6 +168,7 @@ class _Chosen(Session):
         self._session, self._source = session, source
         self.engine, self.reason, self.precision = session.engine, session.reason, session.precision
         self.warnings, self.metadata = session.warnings, session.metadata
+        self.variables, self.hidden_state = session.variables, session.hidden_state
         self.inputs, self.outputs = session.inputs, session.outputs
 
     def bind(

@@ -28,7 +28,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
-_libc.msync.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_libc.msync.argtypes = _libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def _last_error() -> OSError:
@@ -49,14 +49,14 @@ def new_ashmem(size: int) -> Iterator[int]:
         os.close(fd)
 
 
-def create_ashmem(size: int) -> int:
-    """A new memfd for the caller to close. Its pages are allocated now, so they are charged to this process."""
-    if size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
+def create_ashmem(size: int, sparse: bool = False) -> int:
+    """A new memfd for the caller to close. Unless `sparse`, its pages are allocated now and charged to this process."""
+    if not sparse and size > os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE:
         raise ResourceExhausted(f"a pool of {size} bytes is larger than this machine's memory")
     fd = -1
     try:
         fd = os.memfd_create("nnservice-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.posix_fallocate(fd, 0, size)
+        os.ftruncate(fd, size) if sparse else os.posix_fallocate(fd, 0, size)
         # A peer that shrank the file would turn our next read into SIGBUS.
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
     except OSError as error:
@@ -106,6 +106,11 @@ class Mapping:
         protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
         if _libc.mmap(self._address, len(self.memory), protection, flags, fd, 0) == -1:
             raise storage_error("map the pool", _last_error())
+
+    def discard(self, offset: int, length: int) -> None:
+        """Free whole pages of a memfd. Every process then reads them as zeros."""
+        if _libc.madvise(self._address + offset, length, mmap.MADV_REMOVE):
+            raise storage_error("free the pool's pages", _last_error())
 
     def check_size(self) -> None:
         if self.fragile and (size := os.fstat(self._fd).st_size) < self.offset + len(self.memory):

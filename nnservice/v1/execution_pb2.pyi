@@ -149,7 +149,7 @@ class Argument(_message.Message):
     def __init__(self, location: _Optional[_Union[Location, _Mapping]] = ..., data: _Optional[bytes] = ..., streamed: _Optional[int] = ..., type: _Optional[_Union[ElementType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., conversion: _Optional[_Union[Conversion, _Mapping]] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Control(_message.Message):
-    __slots__ = ("timeout_ns", "loop_timeout_ns", "measure", "bind_only", "alone", "fenced", "deliver", "nice", "queue_timeout_ns", "max_queue")
+    __slots__ = ("timeout_ns", "loop_timeout_ns", "measure", "bind_only", "alone", "fenced", "deliver", "nice", "queue_timeout_ns", "max_queue", "step")
     TIMEOUT_NS_FIELD_NUMBER: _ClassVar[int]
     LOOP_TIMEOUT_NS_FIELD_NUMBER: _ClassVar[int]
     MEASURE_FIELD_NUMBER: _ClassVar[int]
@@ -160,6 +160,7 @@ class Control(_message.Message):
     NICE_FIELD_NUMBER: _ClassVar[int]
     QUEUE_TIMEOUT_NS_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
     timeout_ns: int
     loop_timeout_ns: int
     measure: bool
@@ -170,7 +171,18 @@ class Control(_message.Message):
     nice: int
     queue_timeout_ns: int
     max_queue: int
-    def __init__(self, timeout_ns: _Optional[int] = ..., loop_timeout_ns: _Optional[int] = ..., measure: _Optional[bool] = ..., bind_only: _Optional[bool] = ..., alone: _Optional[bool] = ..., fenced: _Optional[bool] = ..., deliver: _Optional[bool] = ..., nice: _Optional[int] = ..., queue_timeout_ns: _Optional[int] = ..., max_queue: _Optional[int] = ...) -> None: ...
+    step: Step
+    def __init__(self, timeout_ns: _Optional[int] = ..., loop_timeout_ns: _Optional[int] = ..., measure: _Optional[bool] = ..., bind_only: _Optional[bool] = ..., alone: _Optional[bool] = ..., fenced: _Optional[bool] = ..., deliver: _Optional[bool] = ..., nice: _Optional[int] = ..., queue_timeout_ns: _Optional[int] = ..., max_queue: _Optional[int] = ..., step: _Optional[_Union[Step, _Mapping]] = ...) -> None: ...
+
+class Step(_message.Message):
+    __slots__ = ("stream", "number", "after")
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    stream: str
+    number: int
+    after: int
+    def __init__(self, stream: _Optional[str] = ..., number: _Optional[int] = ..., after: _Optional[int] = ...) -> None: ...
 
 class Execution(_message.Message):
     __slots__ = ("inputs", "outputs", "control", "doorbell", "collect", "keep_results")

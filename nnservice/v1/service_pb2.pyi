@@ -74,7 +74,7 @@ class Capabilities(_message.Message):
     def __init__(self, version: _Optional[str] = ..., device_type: _Optional[str] = ..., operand_types: _Optional[_Iterable[str]] = ..., engines: _Optional[_Mapping[str, str]] = ..., pool_kinds: _Optional[_Iterable[str]] = ..., limits: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("version", "pid", "ready", "uptime_seconds", "leases", "pools", "pool_bytes", "buffers", "bursts", "workers", "models", "warnings")
+    __slots__ = ("version", "pid", "ready", "uptime_seconds", "leases", "pools", "pool_bytes", "buffers", "bursts", "workers", "models", "warnings", "streams", "state_bytes")
     class Model(_message.Message):
         __slots__ = ("id", "name", "engine", "bytes", "holders", "worker_pid", "executions", "failure", "warnings")
         ID_FIELD_NUMBER: _ClassVar[int]
@@ -108,6 +108,8 @@ class Status(_message.Message):
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
     version: str
     pid: int
     ready: bool
@@ -120,7 +122,9 @@ class Status(_message.Message):
     workers: int
     models: _containers.RepeatedCompositeFieldContainer[Status.Model]
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., ready: _Optional[bool] = ..., uptime_seconds: _Optional[float] = ..., leases: _Optional[int] = ..., pools: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., buffers: _Optional[int] = ..., bursts: _Optional[int] = ..., workers: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Status.Model, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    streams: int
+    state_bytes: int
+    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., ready: _Optional[bool] = ..., uptime_seconds: _Optional[float] = ..., leases: _Optional[int] = ..., pools: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., buffers: _Optional[int] = ..., bursts: _Optional[int] = ..., workers: _Optional[int] = ..., models: _Optional[_Iterable[_Union[Status.Model, _Mapping]]] = ..., warnings: _Optional[_Iterable[str]] = ..., streams: _Optional[int] = ..., state_bytes: _Optional[int] = ...) -> None: ...
 
 class Lease(_message.Message):
     __slots__ = ("token", "idle_seconds")
@@ -323,7 +327,7 @@ class Labels(_message.Message):
     def __init__(self, names: _Optional[_Iterable[str]] = ..., numbers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ModelInfo(_message.Message):
-    __slots__ = ("id", "inputs", "outputs", "engine", "engine_reason", "options", "from_cache", "warnings", "metadata", "precision")
+    __slots__ = ("id", "inputs", "outputs", "engine", "engine_reason", "options", "from_cache", "warnings", "metadata", "precision", "state", "variables", "hidden_state")
     ID_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
@@ -334,6 +338,9 @@ class ModelInfo(_message.Message):
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
     PRECISION_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    VARIABLES_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_STATE_FIELD_NUMBER: _ClassVar[int]
     id: str
     inputs: _containers.RepeatedCompositeFieldContainer[TensorInfo]
     outputs: _containers.RepeatedCompositeFieldContainer[TensorInfo]
@@ -344,7 +351,22 @@ class ModelInfo(_message.Message):
     warnings: _containers.RepeatedScalarFieldContainer[str]
     metadata: ModelMetadata
     precision: str
-    def __init__(self, id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., from_cache: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., metadata: _Optional[_Union[ModelMetadata, _Mapping]] = ..., precision: _Optional[str] = ...) -> None: ...
+    state: _containers.RepeatedCompositeFieldContainer[StatePair]
+    variables: _containers.RepeatedCompositeFieldContainer[TensorInfo]
+    hidden_state: str
+    def __init__(self, id: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., engine: _Optional[str] = ..., engine_reason: _Optional[str] = ..., options: _Optional[_Union[ModelOptions, _Mapping]] = ..., from_cache: _Optional[bool] = ..., warnings: _Optional[_Iterable[str]] = ..., metadata: _Optional[_Union[ModelMetadata, _Mapping]] = ..., precision: _Optional[str] = ..., state: _Optional[_Iterable[_Union[StatePair, _Mapping]]] = ..., variables: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., hidden_state: _Optional[str] = ...) -> None: ...
+
+class StatePair(_message.Message):
+    __slots__ = ("input", "output", "initial_shape", "needs_initial")
+    INPUT_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_INITIAL_FIELD_NUMBER: _ClassVar[int]
+    input: str
+    output: str
+    initial_shape: _containers.RepeatedScalarFieldContainer[int]
+    needs_initial: bool
+    def __init__(self, input: _Optional[str] = ..., output: _Optional[str] = ..., initial_shape: _Optional[_Iterable[int]] = ..., needs_initial: _Optional[bool] = ...) -> None: ...
 
 class SupportedOperations(_message.Message):
     __slots__ = ("operations",)
@@ -394,6 +416,42 @@ class StreamReply(_message.Message):
     data: bytes
     model: ModelInfo
     def __init__(self, result: _Optional[_Union[_execution_pb2.Result, _Mapping]] = ..., data: _Optional[bytes] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ...) -> None: ...
+
+class StreamInfo(_message.Message):
+    __slots__ = ("id", "model")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    model: ModelInfo
+    def __init__(self, id: _Optional[str] = ..., model: _Optional[_Union[ModelInfo, _Mapping]] = ...) -> None: ...
+
+class StreamId(_message.Message):
+    __slots__ = ("id", "after")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    after: int
+    def __init__(self, id: _Optional[str] = ..., after: _Optional[int] = ...) -> None: ...
+
+class StateChunk(_message.Message):
+    __slots__ = ("stream", "name", "shape", "data")
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    stream: str
+    name: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    def __init__(self, stream: _Optional[str] = ..., name: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class ReserveStateRequest(_message.Message):
+    __slots__ = ("stream", "size")
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    stream: str
+    size: int
+    def __init__(self, stream: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
 
 class AllocateRequest(_message.Message):
     __slots__ = ("roles", "shape")

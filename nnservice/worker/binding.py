@@ -31,17 +31,18 @@ class Binding:
 
     def __init__(self, session: Session, message: bytes, find: Callable[[int], Pool], max_bytes: int) -> None:
         request = _parse(session, message)
-        self._specs, self.keeps_results = session.outputs, request.keep_results
+        variables = _carried(session, request)
+        self._specs, self.keeps_results = session.outputs + variables, request.keep_results
         self._loop_timeout = request.control.loop_timeout_ns / 1e9 or DEFAULT_LOOP_TIMEOUT
         inputs = [
             BoundInput(spec, argument, find(argument.location.pool), max_bytes)
             if _given(spec, argument, True)
             else None
-            for spec, argument in zip(session.inputs, request.inputs, strict=True)
+            for spec, argument in zip(session.inputs + variables, request.inputs, strict=True)
         ]
         self._outputs = [
             BoundOutput(spec, argument, find(argument.location.pool)) if _given(spec, argument, False) else None
-            for spec, argument in zip(session.outputs, request.outputs, strict=True)
+            for spec, argument in zip(self._specs, request.outputs, strict=True)
         ]
         given, wanted = list(filter(None, inputs)), list(filter(None, self._outputs))
         arguments: list[BoundArgument] = [*given, *wanted]
@@ -130,6 +131,11 @@ def _given(spec: TensorSpec, argument: pb.Argument, is_input: bool) -> bool:
     return bool(source)
 
 
+def _carried(session: Session, request: pb.Execution) -> tuple[TensorSpec, ...]:
+    """A step of a stream has one more input and output for each of the engine's variables."""
+    return session.variables if len(request.inputs) > len(session.inputs) else ()
+
+
 def _parse(session: Session, message: bytes) -> pb.Execution:
     try:
         request = pb.Execution.FromString(message)
@@ -138,7 +144,7 @@ def _parse(session: Session, message: bytes) -> pb.Execution:
     if request.collect:
         raise InvalidArgument("`collect` must be the only field of its packet")
     for role, specs, given in ("inputs", session.inputs, request.inputs), ("outputs", session.outputs, request.outputs):
-        if len(given) != len(specs):
+        if len(given) != len(specs) + len(_carried(session, request)):
             raise InvalidArgument(f"the request has {len(given)} {role}, but the model has {len(specs)}")
     if any(field.name != "loop_timeout_ns" for field, _ in request.control.ListFields()):
         raise InvalidArgument("on a pipelined channel, an execution's control goes in `Executions.control`")

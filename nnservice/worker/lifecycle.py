@@ -93,6 +93,8 @@ def _describe(session: Session, warnings: tuple[str, ...]) -> service_pb2.ModelI
         warnings=[*session.warnings, *warnings],
         metadata=session.metadata,
         precision=session.precision,
+        variables=[spec.pack() for spec in session.variables],
+        hidden_state=session.hidden_state,
     )
 
 

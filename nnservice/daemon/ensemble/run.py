@@ -6,7 +6,7 @@ from time import monotonic
 from nnservice.channel.wire import OMITTED, Argument, Rounding, pack_error, unpack_error
 from nnservice.daemon.declared import fitted
 from nnservice.daemon.ensemble.plan import EnsemblePlan, Step
-from nnservice.daemon.request import Description, InferenceRequest, Place, Tensor
+from nnservice.daemon.request import Description, InferenceRequest, Place, SequenceStep, Tensor
 from nnservice.errors import Cancelled, Error
 from nnservice.v1 import execution_pb2 as pb
 
@@ -124,6 +124,8 @@ class StepRequest(InferenceRequest):
         self._run, self.step, self.ensemble = run, step, run.plan.relay
         self.caller, self.id, self.deadline = whole.caller, whole.id, whole.options.deadline
         self.key = (step, *map(run.arguments.__getitem__, step.inputs.values()))
+        if isinstance(whole.step_of, SequenceStep):
+            self.step_of = whole.step_of._replace(model=step.model, version=step.version)
 
     def describe(self) -> Description:
         plan, step, inputs, outputs = self._run.plan, self.step, [], []

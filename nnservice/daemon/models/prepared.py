@@ -15,6 +15,7 @@ from nnservice.daemon.workers.process import Death, Identity, Worker
 from nnservice.daemon.workers.supervisor import Supervisor
 from nnservice.errors import Error, UnknownModel, WorkerLost
 from nnservice.model.signature import Signature
+from nnservice.state.pairs import resolve_pairs
 from nnservice.v1 import service_pb2 as pb
 from nnservice.v1 import worker_pb2
 
@@ -164,6 +165,8 @@ class Prepared:
         info.id, info.from_cache, info.engine_reason = self.id, self.source.compiled, info.engine_reason[:_LONGEST_NOTE]
         info.warnings[:] = [warning[:_LONGEST_NOTE] for warning in info.warnings[:_MAX_NOTES]]
         info.options.CopyFrom(self.options)
+        info.ClearField("state")
+        info.state.extend(resolve_pairs(self.options, self.signature))
         self.info = info
 
     async def _back_off(self) -> None:

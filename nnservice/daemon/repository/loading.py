@@ -12,6 +12,7 @@ from nnservice.daemon.models.source import Source
 from nnservice.daemon.repository import warmup
 from nnservice.daemon.repository.config.fields import Treatment, fields_set
 from nnservice.daemon.repository.config.parsing import ENSEMBLE, engine_of
+from nnservice.daemon.repository.config.sequences import MAX_INITIAL_BYTES, read_sequences
 from nnservice.daemon.repository.config.tensors import Interface, declare
 from nnservice.daemon.repository.files import Stamp, opened, read_file, stamp
 from nnservice.daemon.repository.host import Host
@@ -73,6 +74,8 @@ class Attempt:
             else:
                 interface = self._complete(config, name, model)
                 served = Served(name, self.version.number, model, interface, config, self._read_labels(config))
+                if model and config.HasField("sequence_batching"):
+                    served.sequences = read_sequences(config, model.info, self._read_initial_state)
             if model and config is not None and config.model_warmup:
                 self._warm_as_configured(host, model, served)
             elif model:
@@ -196,6 +199,9 @@ class Attempt:
         if not self.version.folder:  # the folder is then all of --models, and the config is a client's
             raise InvalidModel(f"the config names {name!r}, but the model has no folder of its own")
         return read_file(self._beside_settings(name), max_size)
+
+    def _read_initial_state(self, name: str) -> bytes:
+        return self._read_beside_config(f"initial_state/{name}", MAX_INITIAL_BYTES)
 
     def _read_labels(self, config: Any) -> dict[str, list[bytes]]:
         labels = {}

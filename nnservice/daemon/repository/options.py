@@ -84,6 +84,9 @@ def _from_config(config: Any) -> dict[str, Any]:
     if config.HasField("dynamic_batching"):
         values["max_batch"] = config.max_batch_size
         values["batch_delay_ns"] = min(config.dynamic_batching.max_queue_delay_microseconds * 1000, 1 << 62)
+    if config.HasField("sequence_batching"):
+        values["max_batch"] = config.max_batch_size
+        values["state"] = {state.input_name: state.output_name for state in config.sequence_batching.state}
     key, threads = _parameter(config, "intra_op_thread_count", "INFERENCE_NUM_THREADS", "CPU_THREADS_NUM")
     if key:
         if not (threads.strip().isdecimal() and len(threads) < 10):

@@ -8,6 +8,7 @@ from typing import Any
 
 from nnservice.daemon.models.prepared import Prepared
 from nnservice.daemon.repository.config.parsing import ENSEMBLE
+from nnservice.daemon.repository.config.sequences import Sequences
 from nnservice.daemon.repository.config.tensors import Interface, has_batch_axis
 from nnservice.daemon.statistics import Statistics
 from nnservice.model.signature import Signature
@@ -26,6 +27,8 @@ class Served:
     """Its config.pbtxt as a ModelConfig message, completed from the model. None if it has no such file."""
     labels: Mapping[str, Sequence[bytes]] = field(default_factory=dict)
     """The class names of each output that has a label file."""
+    sequences: Sequences | None = None
+    """If its config has sequence_batching."""
     statistics: Statistics = field(default_factory=Statistics)
     retired: bool = field(default=False, init=False)
     """Set once `Repository.find` may give another answer, and before the model is released."""

@@ -44,7 +44,8 @@ class Lease:
         self.pools = Quota(settings.max_client_pools, "pools and buffers of one client", "max-client-pools")
         self.bursts = Quota(settings.max_client_bursts, "bursts of one client", "max-client-bursts")
         self.models = Quota(settings.max_client_models, "models of one client", "max-client-models")
-        self.memory = Quota(settings.max_client_memory, "bytes in one client's buffers", "max-client-memory")
+        self.streams = Quota(settings.max_client_streams, "streams of one client", "max-client-streams")
+        self.memory = Quota(settings.max_client_memory, "bytes in one client's buffers and state", "max-client-memory")
 
     def check_open(self) -> None:
         """Call it before adding to a table, if the lease was looked up before an `await`."""

@@ -98,18 +98,21 @@ class PoolTable:
         entry.file, entry.private = file, private
         return entry
 
-    async def allocate(self, lease: Lease, size: int, staging: bool = False) -> PoolEntry:
-        """Memory of the daemon's own, counted before it is allocated. Staging is not held against the lease."""
+    async def allocate(self, lease: Lease, size: int, staging: bool = False, sparse: bool = False) -> PoolEntry:
+        """Memory of the daemon's own, counted before it is allocated. Staging is not held against the lease.
+
+        A `sparse` pool has no pages yet, and whoever fills it must count them.
+        """
         own = [] if staging else [(lease.pools, 1), (lease.memory, size)]
-        charge = Charge(lease.user, *own, (self._limits.pools, 1), (self._limits.memory, size))
+        charge = Charge(lease.user, *own, (self._limits.pools, 1), (self._limits.memory, 0 if sparse else size))
         spec = pb.Pool(id=_new_id(), kind=ASHMEM, size=size, byte_order=pb.BYTE_ORDER_LITTLE)
         entry = PoolEntry(-1, spec, lease, charge, staging=staging)
 
         def create() -> None:
-            entry.fd = create_ashmem(size)
+            entry.fd = create_ashmem(size, sparse)
 
         try:
-            create() if size <= _QUICK else await in_thread(create)
+            create() if size <= _QUICK or sparse else await in_thread(create)
             lease.check_open()
         except BaseException:
             self._dispose(entry)

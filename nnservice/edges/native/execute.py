@@ -6,7 +6,7 @@ from time import monotonic
 from nnservice.channel.layout import Layout
 from nnservice.channel.wire import LEASE_KEY, Rounding, unpack_type
 from nnservice.daemon.caller import Caller
-from nnservice.daemon.request import AwaitedRequest, Description, InferenceRequest, Place, Tensor
+from nnservice.daemon.request import AwaitedRequest, Description, InferenceRequest, NumberedStep, Place, Tensor
 from nnservice.edges.calls import MAX_MESSAGE
 from nnservice.edges.transport.call import Call
 from nnservice.edges.wire_format import as_field, split, take_tensors
@@ -30,9 +30,13 @@ class _Request(InferenceRequest):
         request, data = take_tensors(ExecuteRequest, message, "inputs")
         self._call, self._message, self._data = call, request, data
         self.caller, self.deadline = caller_of(call), call.deadline
-        if request.HasField("control") and request.control.timeout_ns:  # it differs each time, so it is not in the key
-            self.deadline = min(monotonic() + request.control.timeout_ns / 1e9, call.deadline or float("inf"))
-            request.control.timeout_ns = 0
+        if request.HasField("control"):  # these differ each time, so they are not in the key
+            if (control := request.control).timeout_ns:
+                self.deadline = min(monotonic() + control.timeout_ns / 1e9, call.deadline or float("inf"))
+                control.timeout_ns = 0
+            if control.HasField("step"):
+                self.step_of = NumberedStep(control.step.stream, control.step.number, control.step.after)
+                control.ClearField("step")
         self.key = (header := request.SerializeToString(), on_stream, *map(len, data))
         self.key_size = len(header)
         self.data = data

@@ -40,7 +40,7 @@ class NativeEdge:
             await call.write([lease.pack().SerializeToString()])
             await lease.closed.wait()
         finally:
-            self._service.close_lease(call.caller._replace(lease=lease.token))
+            self._service.close_lease(call.caller._replace(lease=lease.token), dropped=True)
 
     @unary(pb.Empty)
     async def CloseLease(self, call: Call, _: pb.Empty) -> pb.Empty:
@@ -125,6 +125,35 @@ class NativeEdge:
         await self._service.read_buffer(
             caller_of(call), request.id, lambda data: call.write(as_field(pb.BufferChunk.DATA_FIELD_NUMBER, [data]))
         )
+
+    @unary(pb.ModelId)
+    async def OpenStream(self, call: Call, request: pb.ModelId) -> pb.StreamInfo:
+        return self._service.open_stream(caller_of(call), request.id, request.version)
+
+    @unary(pb.StreamId)
+    async def ForkStream(self, call: Call, request: pb.StreamId) -> pb.StreamInfo:
+        with self._service.admit(caller := caller_of(call)):
+            return await self._service.streams.fork(caller, request)
+
+    async def WriteState(self, call: Call) -> pb.Empty:
+        with self._service.admit(caller := caller_of(call)):
+            await self._service.streams.write(caller, messages(call, pb.StateChunk))
+        return pb.Empty()
+
+    @unary(pb.StreamId)
+    async def ReadState(self, call: Call, request: pb.StreamId) -> None:
+        with self._service.admit(caller := caller_of(call)):
+            await self._service.streams.read(caller, request, lambda chunk: call.write([chunk.SerializeToString()]))
+
+    @unary(pb.ReserveStateRequest)
+    async def ReserveState(self, call: Call, request: pb.ReserveStateRequest) -> pb.Empty:
+        self._service.streams.reserve(caller_of(call), request)
+        return pb.Empty()
+
+    @unary(pb.StreamId)
+    async def CloseStream(self, call: Call, request: pb.StreamId) -> pb.Empty:
+        self._service.streams.close(caller_of(call), request.id)
+        return pb.Empty()
 
     async def _prepare_on_stream(self, call: Call, first: pb.PrepareRequest) -> pb.ModelInfo:
         async def read_pieces() -> AsyncIterator[pb.PrepareRequest]:

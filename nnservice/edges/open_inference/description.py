@@ -7,6 +7,8 @@ from nnservice.edges.open_inference.protocol import element_of, parameter
 from nnservice.errors import InvalidArgument
 
 REGION, _SIZE, _OFFSET = "shared_memory_region", "shared_memory_byte_size", "shared_memory_offset"
+_SEQUENCE_FLAGS = ("sequence_start", "sequence_end")
+_LONGEST_SEQUENCE_ID = 128  # as in Triton
 
 
 def describe(request: Any, lengths: list[int]) -> Description:
@@ -27,6 +29,27 @@ def describe(request: Any, lengths: list[int]) -> Description:
         timeout=parameter(request, "timeout", 0, "the request") / 1e6,
         served=True,
     )
+
+
+def take_sequence(request: Any) -> tuple[int | str, bool, bool] | None:
+    """Remove the parameters of a sequence. Returns its id, and whether this starts it and ends it."""
+    parameters = request.parameters
+    if "sequence_id" not in parameters:
+        return None
+    id_: int | str = parameters["sequence_id"].int64_param
+    if id_ <= 0:  # type: ignore[operator]
+        is_text = parameters["sequence_id"].HasField("string_param")
+        id_ = (
+            parameter(request, "sequence_id", "", "the request")
+            if is_text
+            else parameter(request, "sequence_id", 0, "the request")
+        )
+        if isinstance(id_, str) and len(id_.encode()) > _LONGEST_SEQUENCE_ID:
+            raise InvalidArgument(f"a sequence_id may have {_LONGEST_SEQUENCE_ID} bytes")
+    start, end = (parameter(request, key, False, "the request") for key in _SEQUENCE_FLAGS)
+    for key in "sequence_id", *_SEQUENCE_FLAGS:
+        parameters.pop(key, None)
+    return (id_, start, end) if id_ else None
 
 
 def _input(given: Any, length: int) -> Tensor:

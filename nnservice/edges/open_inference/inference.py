@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from nnservice.daemon.request import Description, InferenceRequest
+from nnservice.daemon.request import Description, InferenceRequest, SequenceStep
 from nnservice.edges.calls import MAX_MESSAGE
-from nnservice.edges.open_inference.description import REGION, describe
+from nnservice.edges.open_inference.description import REGION, describe, take_sequence
 from nnservice.edges.open_inference.protocol import datatype, pb, raw_contents
 from nnservice.edges.transport.call import Call
 from nnservice.edges.wire_format import WORTH_SPLITTING, as_field, field_head, split
@@ -40,6 +40,8 @@ class GrpcRequest(InferenceRequest):
         self.message = request
         if id_ := request.id:
             self.id, request.id = id_, ""
+        if request.parameters and (sequence := take_sequence(request)):
+            self.step_of = SequenceStep(request.model_name, request.model_version, *sequence)
         if not data:
             for tensor in request.inputs:
                 if REGION not in tensor.parameters:

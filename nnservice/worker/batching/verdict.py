@@ -48,6 +48,8 @@ def judge(session: Session, load: worker_pb2.Load, files: Files) -> Verdict:
         if pads:
             raise InvalidArgument("pad is for joining requests, so it needs a max_batch above 1")
         return Verdict()
+    if session.variables:
+        return Verdict(None, ("requests are not batched: the model has variables",))
     if load.purpose == worker_pb2.Load.PURPOSE_COMPILED:
         return _restore(files)
     samples = load_samples(files, session.inputs, load.max_tensor_bytes)

@@ -7,7 +7,7 @@ from typing import Any
 
 import orjson
 
-from nnservice.daemon.request import Description, InferenceRequest
+from nnservice.daemon.request import Description, InferenceRequest, SequenceStep
 from nnservice.edges.open_inference.description import describe
 from nnservice.edges.open_inference.rest import messages, values
 from nnservice.edges.open_inference.rest.messages import Input, Outline, Template
@@ -47,7 +47,7 @@ class RestRequest(InferenceRequest):
                 data[each.slot] = _counted(each, *values.pack(arrays[each.position], each.element))
             except InvalidArgument as error:
                 raise InvalidArgument(f"input {each.name!r} {error}") from None
-        self._submit(text, data)
+        self._submit(data)
 
     def describe(self) -> Description:
         description = describe(self._outline.message, [len(raw) for raw in self.data])  # type: ignore[arg-type]
@@ -86,7 +86,7 @@ class RestRequest(InferenceRequest):
             except InvalidArgument as error:
                 raise InvalidArgument(f"input {each.name!r} {error}") from None
             await asyncio.sleep(0)
-        self._submit(outline, data)
+        self._submit(data)
 
     def _take_varying(self, document: Any) -> tuple[bytes, dict[int, Any]]:
         """The request's JSON without its id and values, which is the same from call to call; and the values."""
@@ -116,7 +116,10 @@ class RestRequest(InferenceRequest):
             )
         return [binary] if len(outline.parts) == 1 else [binary[part] for part in outline.parts]
 
-    def _submit(self, outline: bytes, data: list[Bytes]) -> None:
+    def _submit(self, data: list[Bytes]) -> None:
+        outline = self._outline.key
+        if sequence := self._outline.sequence:
+            self.step_of = SequenceStep(self._path["name"], self._path["version"], *sequence)
         self.key = (self._http.target, outline, *map(len, data))
         self.key_size, self.data = len(outline) + len(self._http.target), data
         self._http.on_cancel = self.cancel

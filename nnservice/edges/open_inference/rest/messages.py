@@ -10,7 +10,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from nnservice.daemon.declared import Output
-from nnservice.edges.open_inference.description import REGION
+from nnservice.edges.open_inference.description import REGION, take_sequence
 from nnservice.edges.open_inference.protocol import datatype, element_of, pb
 from nnservice.edges.open_inference.rest.values import parse
 from nnservice.errors import InvalidArgument
@@ -50,6 +50,9 @@ class Outline:
         self.binary_size = 0
         self.binary_outputs: dict[str, bool | None] = {}
         self.binary_by_default = False
+        self.sequence: tuple[int | str, bool, bool] | None = None
+        self.key = b""
+        """Equal for requests that differ only in their sequence."""
 
 
 class Template:
@@ -79,6 +82,9 @@ def read_outline(text: bytes) -> Outline:
         tensor = request.outputs.add(name=member(as_object(each, "an output"), "name", str, "an output"))
         binary = _move_parameters(each, tensor, f"output {tensor.name!r}", "binary_data", bool)
         outline.binary_outputs[tensor.name] = binary
+    outline.sequence, outline.key = take_sequence(request), text
+    if outline.sequence:
+        outline.key = request.SerializeToString() + repr((outline.binary_by_default, outline.binary_outputs)).encode()
     return outline
 
 

@@ -1,0 +1,1 @@
+from tests.repository.conftest import folder as folder
