@@ -54,7 +54,7 @@ def history(width):
     past, present = '"past_key_values.0.key"', '"present.0.key"'
     inputs = f"int64 n, float[B, T, {width}] x, float[B, P, {width}] {past}"
     body = (
-        f"{_WAIT} new = Mul(x, one) {present} = Concat<axis = 1>({past}, new) y = ReduceSum<keepdims = 0>({present}, a)"  # noqa: E501
+        f"{_WAIT} new = Mul(x, one) {present} = Concat<axis = 1>({past}, new) y = ReduceSum<keepdims = 0>({present}, a)"
     )
     signature = f"({inputs}) => (float[B, {width}] y, float[B, Q, {width}] {present})"
     return model(signature, body, f"{_WAIT_CONSTANTS}, int64[1] a = {{1}}")

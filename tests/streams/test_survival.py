@@ -78,7 +78,7 @@ def test_state_never_restarts_silently_with_the_daemon(start_daemon):
         daemon.restart()
         for model, stream in zip(models, streams, strict=True):
             for _ in range(2):
-                with pytest.raises(errors.LeaseLost, match="stream.* daemon"):
+                with pytest.raises(errors.LeaseLost, match=r"stream.* daemon"):
                     add(stream)
                 assert add(model.stream({"total": [1, 1]})) == 2
             stream.close()

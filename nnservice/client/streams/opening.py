@@ -6,6 +6,7 @@ import weakref
 from nnservice.client.connection import Connection
 from nnservice.client.leases import HeldLease
 from nnservice.client.reference import ModelRef
+from nnservice.client.runner import runners
 from nnservice.client.streams.host import Backend, Host
 from nnservice.client.streams.local import LocalHost
 from nnservice.client.streams.remote import RemoteHost
@@ -22,6 +23,11 @@ async def open_stream(ref: ModelRef) -> Backend:
     connection = ref.connection
     async with connection.lock(open_stream):  # one at a time, so that thousands of tasks can ask at once
         opened = await _open(ref)
+        if opened.model.id != ref.info.id:  # its name has moved on
+            ref.adopt(opened.model)
+            for runner in runners():
+                if runner.ref is ref and not runner.durable:
+                    runner.retire()
         key = (connection.owner, connection.token, opened.model.id, ref.head.priority)
         if not (host := _hosts.get(key)) or not host.streams:
             _hosts[key] = host = (LocalHost if connection.local else RemoteHost)(ref, opened.model)
