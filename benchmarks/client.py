@@ -59,7 +59,8 @@ def answer_requests(target: str, tcp_target: str) -> None:
     small, large = (local.prepare(MODELS / name) for name in ("mlp.onnx", "frame.onnx"))
     far, far_large = (Client(tcp_target).prepare(MODELS / name) for name in ("mlp.onnx", "frame.onnx"))
     near_async, far_async = (loop.run(AsyncClient(t).prepare(MODELS / "mlp.onnx")) for t in (target, tcp_target))
-    copy = frame.copy()
+    copy, bound = frame.copy(), large.bind([frame])
+    (bound_input,) = bound.inputs.values()
     cases = {
         "small model, `bind`": blocking(small.bind([x]).run),
         "small model, `run`": blocking(lambda: small.run([x])),
@@ -70,8 +71,9 @@ def answer_requests(target: str, tcp_target: str) -> None:
         f"{TASKS} tasks, a call": awaited(loop, lambda: near_async.run([x]), TASKS, time.perf_counter),
         f"{TASKS} tasks, the client's CPU": awaited(loop, lambda: near_async.run([x]), TASKS, time.process_time),
         f"{TASKS} tasks by TCP, a call": awaited(loop, lambda: far_async.run([x]), TASKS, time.perf_counter),
-        "25 MB frame, `bind`": blocking(large.bind([frame]).run),
+        "25 MB frame, `bind`": blocking(bound.run),
         "25 MB frame, one copy": blocking(lambda: np.copyto(copy, frame)),
+        "25 MB frame, a copy into `bind`": blocking(lambda: (np.copyto(bound_input, frame), bound.run())),
         "25 MB frame, `run`": blocking(lambda: large.run([frame])),
         "25 MB frame, `run` by TCP": blocking(lambda: far_large.run([frame])),
     }

@@ -141,10 +141,9 @@ class PipelineLink:
         self._link = link
         self._receiver: Receiver | None = None
 
-    def poll(self) -> None:
+    def poll(self) -> bool:
         """Wait a moment for a reply, which is quicker than being woken for it."""
-        if self._receiver:
-            self._receiver.poll(briefly=True)
+        return self._receiver is not None and self._receiver.poll(briefly=True)
 
     async def add_pool(self, size: int) -> tuple[int, memoryview]:
         return await background.wait(self._link.add_pool(size))

@@ -22,7 +22,7 @@ from nnservice.errors import Error
 from nnservice.numerics.elements import Array, ElementType, decode
 
 _MAX_IDLE = 16
-_QUICK_NS = 50_000
+_QUICK_NS, _POLLS = 50_000, 3  # a lone run that was this quick is polled for, in this many turns of the loop
 _MAX_IN_FLIGHT = 128
 _COST_OF_ONE_CALL = 2 << 20  # a call with more staged bytes counts as several, so 256 MB are in flight at most
 
@@ -50,7 +50,7 @@ class LoopPipeline(Pipeline):
         ended.stop = partial(self.cancel, job)
         self.submit(job)
         if self.window.used == 1 and self._quick:
-            ended.get_loop().call_soon(self._poll_if_alone)  # by then it has been sent
+            ended.get_loop().call_soon(self._poll_if_alone, ended, _POLLS)  # by then it has been sent
         await ended
         self._quick = job.engine_ns < _QUICK_NS and not layout.sleeps
         if job.error:
@@ -59,9 +59,9 @@ class LoopPipeline(Pipeline):
             finally:
                 job.error = None  # or the cycle through its traceback would keep the caller's handles alive
 
-    def _poll_if_alone(self) -> None:
-        if self.window.used == 1:
-            self._polling.poll()
+    def _poll_if_alone(self, ended: background.Pending, polls: int) -> None:
+        if self.window.used == 1 and not ended.done() and not self._polling.poll() and polls > 1:
+            ended.get_loop().call_soon(self._poll_if_alone, ended, polls - 1)
 
 
 class LocalRunner(Runner):

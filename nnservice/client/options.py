@@ -66,9 +66,9 @@ class Metadata(NamedTuple):
 
     @classmethod
     def unpack(cls, packed: pb.ModelMetadata) -> "Metadata":
-        labels = {output: list(each.names or each.numbers) for output, each in packed.labels.items()}
+        labels: dict[str, Any] = {output: list(each.names or each.numbers) for output, each in packed.labels.items()}
         fields: dict[str, Any] = {name: getattr(packed, name) for name in cls._fields}
-        return cls(**fields | {"properties": dict(packed.properties), "labels": labels})
+        return cls(**fields)._replace(properties=dict(packed.properties), labels=labels)
 
 
 def deadline_of(timeout: float | None) -> float | None:

@@ -174,7 +174,8 @@ class HeldCall:
     """
 
     def __init__(self, channel: grpc.Channel, path: str, metadata: Metadata) -> None:
-        self._channel, self._call = channel, channel.unary_stream(path)(b"", None, metadata)
+        method: Any = channel.unary_stream(path)
+        self._channel, self._call = channel, method(b"", None, metadata)
         self._reading = threading.Lock()
         _active[self] = self._channel.close
 

@@ -56,7 +56,9 @@ class InferenceSession:
     ) -> None:
         self._threads, self._options = options.threads_of(sess_options), sess_options
         self._source = os.path.abspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else path_or_bytes
-        self._client = _client_of(target or default_target())
+        self._client = _client_of(
+            f"unix:{os.fspath(target)}" if isinstance(target, os.PathLike) else target or default_target()
+        )
         self.set_providers(providers)
 
     def set_providers(self, providers: options.Providers = None, provider_options: Any = None) -> None:
@@ -147,12 +149,12 @@ class InferenceSession:
         for name, labels in self._labels.items():
             if name in outputs:
                 rows = outputs[name].reshape(-1, len(labels)).tolist()
-                outputs[name] = [dict(zip(labels, row, strict=True)) for row in rows]
+                outputs[name] = list(map(dict, map(functools.partial(zip, labels), rows)))
         return [outputs[name] for name in _wanted(names) or outputs]
 
 
 @functools.cache
-def _client_of(target: str | os.PathLike[str]) -> Client:
+def _client_of(target: str) -> Client:
     return Client(target, wait=60)
 
 
