@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -161,13 +162,7 @@ async def voices(daemon: Daemon) -> Rows:
     def step(inputs: Inputs) -> None:
         inputs["state"] = session.run(None, inputs)[1]
 
-    async def send(model, inputs: Inputs) -> None:
-        inputs["state"] = (await model.run(inputs))["stateN"]
-
-    def streams() -> list[Inputs]:
-        return [chunk(seed) | {"state": silence} for seed in range(STREAMS)]
-
-    everyone = streams()
+    everyone = [chunk(seed) | {"state": silence} for seed in range(STREAMS)]
     contenders = {BASELINE: in_threads([callers(step, everyone[core::CORES], 1)[0] for core in range(CORES)])}
     async with AsyncClient(daemon.target) as client:
         rows = STREAMS // CORES
@@ -178,9 +173,10 @@ async def voices(daemon: Daemon) -> Rows:
             "nnservice, engine=auto": {"max_batch": STREAMS, "engine": "auto", "samples": batch},
         }
         for name, options in choices.items():
-            model = await client.prepare(VAD, **options)
+            model = await client.prepare(VAD, state={"state": "stateN"}, **options)
             assert not model.warnings, model.warnings
-            contenders[name] = in_tasks([lambda m=model, inputs=inputs: send(m, inputs) for inputs in streams()])
+            streams = [await model.stream({"state": silence}) for _ in range(STREAMS)]
+            contenders[name] = in_tasks([partial(stream.run, chunk(seed)) for seed, stream in enumerate(streams)])
         return await race(f"Silero VAD, {STREAMS} streams", contenders, 0.5)
 
 
