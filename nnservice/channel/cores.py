@@ -1,4 +1,4 @@
-"""Leaving a core on which this thread is in another's way. Between short runs, the scheduler is slow to see that."""
+"""Moving a thread off a core that it shares with a busy one. The kernel is slow to do that between short runs."""
 
 import contextlib
 import ctypes

@@ -38,8 +38,6 @@ BURSTS = COUNTERS + 2 * BLOCK
 
 SIZE = 8 * (BURSTS + 2 * MAX_THREADS)
 
-MAX_WORKERS = 256
-
 
 def map_words(fd: int) -> memoryview:
     return memoryview(mmap.mmap(fd, 0)).cast("q")

@@ -1,14 +1,17 @@
 """The pools that this worker has mapped. It asks the daemon for each when a request first names it."""
 
+import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nnservice.channel import packets
 from nnservice.channel.wire import unpack_order
-from nnservice.errors import Error, NotFound
+from nnservice.errors import Error, NotFound, ResourceExhausted
 from nnservice.memory.pool import Mapping
 from nnservice.v1 import worker_pb2 as pb
+
+_MAX_ASKED = 32  # at a time, oldest first, so that requests for many pools cannot flood the control socket
 
 
 @dataclass(eq=False)
@@ -26,8 +29,9 @@ class NotMapped(Exception):
 
 
 class Pools:
-    def __init__(self, report: Callable[[pb.Report], None]) -> None:
-        self._report = report
+    def __init__(self, report: Callable[[pb.Report], None], max_waiting: int) -> None:
+        self._report, self._max_waiting = report, max_waiting
+        self._waiting = 0
         self._lock = threading.Lock()
         self._mapped: dict[tuple[int, int], Pool] = {}
         self._awaited: dict[tuple[int, int], list[Callable[[Error | None], None]]] = {}
@@ -40,15 +44,17 @@ class Pools:
 
     def fetch(self, lease: int, pool: int, then: Callable[[Error | None], None]) -> None:
         """Ask the daemon for a pool, and call `then` once it is mapped, or with the reason why it is not."""
+        key = (lease, pool)
         with self._lock:
-            waiters = None if (lease, pool) in self._mapped else self._awaited.setdefault((lease, pool), [])
-            first = waiters == []
-            if waiters is not None:
-                waiters.append(then)
-        if waiters is None:
-            then(None)
-        elif first:
-            self._report(pb.Report(need_pool=pb.PoolKey(lease=lease, pool=pool)))
+            mapped, refused, ask = key in self._mapped, self._waiting >= self._max_waiting, False
+            if not mapped and not refused:
+                self._waiting += 1
+                ask = key not in self._awaited and len(self._awaited) < _MAX_ASKED
+                self._awaited.setdefault(key, []).append(then)
+        if mapped or refused:
+            then(None if mapped else ResourceExhausted(f"{self._max_waiting} executions already wait for their pools"))
+        elif ask:
+            self._ask(key)
 
     def attach(self, attachment: pb.Attachment, fds: list[int]) -> None:
         key, pool, failure = (attachment.key.lease, attachment.key.pool), attachment.pool, None
@@ -64,6 +70,10 @@ class Pools:
             packets.close_all(fds)
         with self._lock:
             waiters = self._awaited.pop(key, [])
+            self._waiting -= len(waiters)
+            following = next(itertools.islice(self._awaited, _MAX_ASKED - 1, None), None) if waiters else None
+        if following:
+            self._ask(following)
         for then in waiters:
             then(failure)
 
@@ -72,3 +82,6 @@ class Pools:
         if pool := self._mapped.pop((key.lease, key.pool), None):
             pool.released = True
         return pool
+
+    def _ask(self, key: tuple[int, int]) -> None:
+        self._report(pb.Report(need_pool=pb.PoolKey(lease=key[0], pool=key[1])))

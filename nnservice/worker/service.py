@@ -2,11 +2,10 @@
 
 import contextlib
 import functools
-import select
 from collections.abc import Callable, Sequence
 from time import monotonic_ns
 
-from nnservice.channel import packets, worker_stats
+from nnservice.channel import worker_stats
 from nnservice.channel.wire import pack_error
 from nnservice.engines import Session
 from nnservice.errors import Error, InvalidArgument, MissedDeadline
@@ -19,15 +18,15 @@ from nnservice.worker.cache import BindingCache, KeptResults
 from nnservice.worker.counters import Counters, timing
 from nnservice.worker.executor import Executor
 from nnservice.worker.job import Job
-from nnservice.worker.loop import EDGE, Loop, Timer
+from nnservice.worker.loop import Loop
 from nnservice.worker.pools import NotMapped, Pools
 from nnservice.worker.scheduler import Scheduler
 from nnservice.worker.threads import Level, ThreadNumbers
+from nnservice.worker.watchers import Deadlines, FenceWatcher
 
 _EVERY_CORE = pb.Result(took_every_core=True).SerializeToString()
 _BOUND = pb.Result(timing=pb.Timing()).SerializeToString()  # no packet may be empty
 _LATE = "the deadline passed before the execution finished"
-_NEVER = 1 << 62
 _RETENTION = 4_000_000_000  # ns for which the memory of a large run is kept for the next
 
 
@@ -41,10 +40,14 @@ class ModelService:
         loop: Loop,
         report: Callable[[worker_pb2.Report], None],
     ) -> None:
-        self._session, self._batcher, self._words, self._loop = session, batcher, words, loop
+        self._session, self._batcher, self._words = session, batcher, words
         self._max_bytes = load.max_tensor_bytes
         self._counters = Counters(words, load.slow_seconds, report)
-        self.pools, self.bindings, self.kept = Pools(report), BindingCache(), KeptResults()
+        self.pools, self.bindings, self.kept = (
+            Pools(report, load.max_queue + worker_stats.MAX_BURSTS),
+            BindingCache(),
+            KeptResults(),
+        )
         self._executor = Executor(session, batcher, self.kept, load, words)
         self.polls = load.options.preference != service_pb2.PREFERENCE_LOW_POWER
         slots = max(1, load.cores // (load.options.threads or 1)) if self.polls else 1
@@ -55,10 +58,7 @@ class ModelService:
         """For each channel that has answers to send, the call that sends them."""
         self.took_every_core = False
         """Since a thread last waited. Polling would then keep the caller from the core that it needs."""
-        self._timed: set[Job] = set()
-        self._fenced: set[Job] = set()
-        self._next_deadline, self._alarm = _NEVER, Timer()
-        loop.watch(self._alarm.fd, EDGE, self._enforce_deadlines)
+        self._deadlines, self._fences = Deadlines(loop, self._expire), FenceWatcher(loop, words)
 
     def run_directly(self, job: Job, thread: int, most: int, cores_free: bool) -> int:
         """Run a known, plain job in a slot that the caller holds, if it should take under `most` ns.
@@ -77,7 +77,7 @@ class ModelService:
         try:
             try:
                 if job.deadline:
-                    self._watch_deadline(job)
+                    self._deadlines.add(job)
                     self.scheduler.set_due(job, thread, job.deadline)
                     _check_start(job)
                 outcome = self._executor.run(job, cores_free)
@@ -95,7 +95,7 @@ class ModelService:
         job.binding = binding
         self.kept.take(job.channel.id, job.id)
         if job.deadline:
-            self._watch_deadline(job)
+            self._deadlines.add(job)
         try:
             self.scheduler.wait_for_slot(job, thread)
         except Error as error:
@@ -107,7 +107,7 @@ class ModelService:
     def submit(self, job: Job) -> None:
         """Take a job as far as the queue. The caller goes on to `Scheduler.take` or `wake`."""
         if job.deadline:
-            self._watch_deadline(job)
+            self._deadlines.add(job)
         control = job.control
         try:
             if job.interruption:
@@ -194,7 +194,7 @@ class ModelService:
         elif not job.fences or fences.wait_for(job.fences[1:], timeout=0):
             self._enqueue(job)
         elif self._park(job):
-            self._loop.call_soon(functools.partial(self._watch_fences, job))
+            self._fences.watch(job, functools.partial(self._resume, job, self._after_fences))
 
     def _bind_engine(self, job: Job) -> None:
         """It takes no slot. Binding may compile, though, so the daemon is told of an overrun as for a run."""
@@ -232,22 +232,6 @@ class ModelService:
         with self.scheduler.lock:
             self.scheduler.level(job.nice).call_soon(go_on)
 
-    def _watch_fences(self, job: Job) -> None:
-        """On the main thread, where `_close_fences` follows it."""
-
-        def look() -> None:
-            try:
-                if fences.wait_for(job.fences[1:], timeout=0):
-                    self._resume(job, self._after_fences, None)
-            except Error as error:
-                self._resume(job, self._after_fences, error)
-
-        self._fenced.add(job)
-        self._words[worker_stats.FENCED] = len(self._fenced)
-        for fd in job.fences[1:]:
-            with contextlib.suppress(PermissionError):  # a regular file, which is always readable
-                self._loop.watch(fd, select.EPOLLIN | select.EPOLLONESHOT, look)
-
     def _after_fences(self, job: Job) -> None:
         job.ready = monotonic_ns()
         self._requeue(job)
@@ -257,13 +241,6 @@ class ModelService:
             self._enqueue(job)
         except Exception as error:
             self.fail(job, error)
-
-    def _close_fences(self, job: Job) -> None:
-        self._fenced.discard(job)
-        self._words[worker_stats.FENCED] = len(self._fenced)
-        for fd in job.fences[1:]:
-            self._loop.unwatch(fd)
-        packets.close_all(job.fences[1:])
 
     def _run_batch(self, taken: Sequence[Job], cores_free: bool) -> int:
         outcomes: dict[Job, Outcome | Exception] = {}
@@ -323,33 +300,15 @@ class ModelService:
     def _answer(self, job: Job, reply: bytes) -> None:
         job.done = True
         if job.deadline:
-            self._timed.discard(job)
+            self._deadlines.discard(job)
         if job.fences:
-            packets.close_all(job.fences[:1])
-            self._loop.call_soon(functools.partial(self._close_fences, job))
+            self._fences.close(job)
         job.channel.answer(job, reply)
 
-    def _watch_deadline(self, job: Job) -> None:
-        self._timed.add(job)
-        if job.deadline < self._next_deadline:
-            self._schedule_scan(job.deadline)
-
-    def _enforce_deadlines(self) -> None:
-        self._next_deadline = _NEVER  # first, so that a deadline set during the scan schedules a scan of its own
-        now, soonest = monotonic_ns(), _NEVER
-        for job in list(self._timed):
-            if job.deadline <= now:
-                self.interrupt(job, MissedDeadline(_LATE))
-            else:
-                soonest = min(soonest, job.deadline)
-        self._schedule_scan(soonest)
+    def _expire(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self.interrupt(job, MissedDeadline(_LATE))
         self.flush()
-
-    def _schedule_scan(self, when: int) -> None:
-        with self.scheduler.lock:
-            if when < self._next_deadline:
-                self._next_deadline = when
-                self._alarm.set(when)
 
 
 def _check_start(job: Job) -> None:

@@ -268,3 +268,17 @@ def test_an_execution_can_limit_its_wait_and_the_queue_that_it_joins(one_core, n
     eventually(lambda: one_core.metric("nnservice_executions_running") == 1)
     narrow.send(cancel=[0])
     assert narrow.errors(3) == {0: CANCELLED, 1: LATE}
+
+
+def test_a_flood_of_unknown_pools_fails_only_its_own_executions(daemon, side):
+    pipe = Pipe(side)
+    worker = worker_of(daemon, pipe.model).pid
+    for start in range(100, 6100, 2000):
+        ids = range(start, start + 2000)
+        requests = [ex.Execution(inputs=[at(id_, 0, 8)] * 2, outputs=[{}]).SerializeToString() for id_ in ids]
+        pipe.socket.send(ex.Executions(id=ids, execution=requests).SerializeToString())
+    errors = pipe.errors(6000)
+    assert len(errors) == 6000
+    assert set(errors.values()) <= {ex.Error.KIND_NOT_FOUND, ex.Error.KIND_RESOURCE_EXHAUSTED}
+    pipe.send({1: 2})
+    assert (pipe.errors(1), worker_of(daemon, pipe.model).pid) == ({}, worker)

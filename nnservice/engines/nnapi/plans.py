@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from nnservice.engines.interface import Options, Run, Session, Slot, nowhere
+from nnservice.engines.limits import return_free_memory
 from nnservice.errors import Cancelled, InvalidArgument, InvalidModel
 from nnservice.numerics.elements import Array, Shape
 from nnservice.ops import Program, Stage
@@ -102,9 +103,11 @@ class Plans:
         plan = self._compile(program, stage, values_of(program, stage, arrays), InvalidArgument)
         with self._lock:
             self._specialized[key] = plan
-            if len(self._specialized) > self._capacity:
+            if full := len(self._specialized) > self._capacity:
                 for borrower in self._specialized.popitem(last=False)[1].borrowers:
                     borrower.run = None
+        if full:
+            return_free_memory()  # each thread has a heap of its own, and the next plan may be made in another
         return plan
 
     def lend(self, plan: Plan, borrower: "BorrowedRun", run: Run | None) -> None:
