@@ -17,7 +17,7 @@ RING = 0
 STATE = 8
 
 USABLE = platform.machine() == "x86_64"
-"""On other machines a word may be seen before the tensors that were stored ahead of it, and Python has no memory fence."""
+"""On other machines a word may be seen before the tensors stored ahead of it, and Python has no memory fence."""
 
 COLLECT_TAG = 5 << 3  # the first byte of an Execution that has only `collect`
 

@@ -142,6 +142,7 @@ class Level:
                 else:
                     self._set_watchdog(monotonic_ns())
                 turn_over = service.run(jobs) > turn_ends or cost >= SHORT_RUN
+                del jobs  # or they would keep their pools mapped while this thread sleeps
             else:
                 service.flush()
                 if not reading and not self._reclaim(me):
