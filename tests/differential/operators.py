@@ -166,6 +166,7 @@ def quantize_dynamically(x):
     low, high = min(x.min(), 0), max(x.max(), 0)
     require(high > low)
     scale = np.array(np.float32((high - low) / 255), float)
+    require(abs(low / scale % 1 - 0.5) > 1e-4)  # at such a tie, the zero point and both ends may each go either way
     zero = np.rint(-low / scale)
     return quantize(x, scale, np.array(zero), limits=np.iinfo(np.uint8)), scale, zero
 

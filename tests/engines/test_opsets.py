@@ -105,3 +105,11 @@ def test_what_cannot_be_upgraded_is_refused_with_its_opset(engine, opset, body, 
 def test_an_experimental_operator_that_onnx_runtime_has_still_runs():
     model = old_model(8, "y = Affine<alpha=2.0, beta=1.0>(x)", {})
     assert load(model).run([X])[0].tolist() == (2 * X + 1).tolist()
+
+
+def test_slices_of_a_named_axis_in_opset_10_keep_their_own_sizes():
+    body = "a = Slice(x, i0, i1) b = Neg(a) y = Neg(b) c = Slice(x, i1, i3) d = Neg(c) z = Neg(d)"
+    bounds = {f"i{n}": np.array([n]) for n in (0, 1, 3)}
+    session = load(parse(f"(float[N] x) => (float[] y, float[] z) {{ {body} }}", 10, **bounds))
+    assert [y.tolist() for y in session.run([floats(1, 2, 3)])] == [[1], [2, 3]]
+    assert session.outputs[0].shape != ("N",)

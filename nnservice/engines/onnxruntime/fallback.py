@@ -53,7 +53,9 @@ def open_onnx(model: OnnxModel, options: Options) -> Session:
 
 def _open_converting(model: OnnxModel, options: Options) -> Session:
     changes = {}
-    if 0 < (opset := opset_of(model.proto)) < _OLDEST_AS_IT_IS:
+    opset = opset_of(model.proto)
+    # In opset 10, a sliced axis keeps its symbolic name, and so tensors of different sizes are given one buffer.
+    if 0 < opset < _OLDEST_AS_IT_IS or (opset == 10 and any(n.op_type == "Slice" for n in all_nodes(model.proto))):
         with contextlib.suppress(InvalidModel, Unsupported):  # it has kernels for some operators that left the standard
             model, changes["opset"] = opsets.upgraded(model), f"opset {opset} to {opsets.TARGET}"
     original = model

@@ -104,7 +104,7 @@ def _are_rows(names: list[str], width: int | None, scope: Scope) -> bool:
     shape = shapes.pop()
     if shapes or shape is None or len(shape) != 1:
         return False
-    return shape[0] == width if width else (shape[0] or 0) > 1
+    return (shape[0] or 0) > 1 and width in (None, shape[0])
 
 
 def _over_last_axis(mean: NodeProto, scope: Scope) -> bool:
