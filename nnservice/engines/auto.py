@@ -170,6 +170,7 @@ class _Chosen(Session):
         self.warnings, self.metadata = session.warnings, session.metadata
         self.variables, self.hidden_state = session.variables, session.hidden_state
         self.inputs, self.outputs = session.inputs, session.outputs
+        self.variables, self.hidden_state = session.variables, session.hidden_state
 
     def bind(
         self, inputs: Sequence[Array | None], outputs: Sequence[Slot], loop_timeout: float = DEFAULT_LOOP_TIMEOUT

@@ -112,6 +112,7 @@ def test_a_variable_is_carried_on_only_when_it_is_passed():
 
     assert [step(None), step(floats([7])), step(None)] == [[5, 5], [12, 12], [5, 5]]
     assert "resource variables" in load(remembering()).hidden_state
+    assert "variables" in load(remembering(), engine="auto").hidden_state
 
 
 @pytest.mark.parametrize("text", ["hello", "", "né\0\0"])

@@ -60,6 +60,13 @@ def test_a_variable_is_carried_on_only_when_it_is_passed(tmp_path):
     assert [y.item() for y in session.run([floats(1)])] == [101]
 
 
+def test_auto_offers_the_variables_of_the_engine_that_it_chose(tmp_path):
+    path = accumulator(tmp_path)
+    session = load(path.read_bytes(), {"weights": path.with_suffix(".bin").read_bytes()}, engine="auto")
+    assert [spec.name for spec in session.variables] == ["total"]
+    assert [each.item() for each in session.bind([floats(5), floats(7)], [nowhere] * 2)()] == [12, 12]
+
+
 def test_a_tensor_answers_to_all_its_names(client, tmp_path):
     x = ops.parameter([1], np.float32)
     y = ops.negative(x)

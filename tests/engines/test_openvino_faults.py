@@ -153,6 +153,21 @@ def test_a_nan_that_a_fused_activation_would_drop_is_refused(client):
         assert prepared.run([x])["y"].tolist() == [[1, 0]]
 
 
+@pytest.mark.parametrize("width", [2, 100])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("weight", [NAN, INF])
+def test_a_nan_that_comes_from_the_weights_is_kept(client, weight, dtype, width):
+    x, w, y = np.zeros((1, width), dtype), np.eye(width, dtype=dtype), np.zeros((1, width), dtype)
+    w[0, 0], y[0, 0] = weight, NAN
+    check(client, "p = MatMul(a, w) y = Relu(p)", [x], y, w=w)
+
+
+def test_a_nan_that_an_infinite_bias_makes_in_the_next_convolution_is_kept(client):
+    body = "c = Conv(a, w, k) r = Relu(c) d = Conv(r, v) y = Relu(d)"
+    constants = {"w": floats([[1]], [[1]]), "k": floats(INF, INF), "v": floats([[1], [-1]])}
+    check(client, body, [floats([[1, 2]])], floats([[NAN, NAN]]), **constants)
+
+
 def test_a_mask_of_minus_infinity_is_taken(client):
     body = "p = MatMul(a, a) m = Add(p, b) s = Softmax(m) o = MatMul(s, a) y = Relu(o)"
     check(client, body, [floats([1, 2], [3, 4]), floats(0, -INF)], floats([1, 2], [1, 2]))

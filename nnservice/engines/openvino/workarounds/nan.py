@@ -12,7 +12,7 @@ import numpy as np
 
 from nnservice.engines.openvino import graph
 from nnservice.engines.openvino.graph import MOVES, Model, Node, Port, key
-from nnservice.engines.openvino.library import ops
+from nnservice.engines.openvino.library import TYPES, ops
 
 _ELEMENTWISE = ("Relu", "Clamp", "Exp", "Elu", "HardSigmoid", "HSigmoid", "Maximum", "Minimum", "Sign")
 _EXTREMES = {"ReduceMax": -math.inf, "ReduceMin": math.inf, "MaxPool": -math.inf}  # and what each starts from
@@ -40,6 +40,7 @@ class _Facts(NamedTuple):
     after_product: bool = False
     suspect: bool = False  # it can be NaN although the inputs are finite
     sign: int = _ANY_SIGN
+    infinite: bool = False  # it can hold an infinity that comes from a constant
 
 
 def keep_nan(model: Model, inner: bool = False) -> list[InputCheck]:
@@ -87,17 +88,26 @@ def _derive(node: Node, name: str, given: list[_Facts]) -> _Facts:
     if name == "ShapeOf":
         return _Facts()
     if name == "Constant":
-        values = graph.constant(node.output(0))
-        if values is None:
-            return _Facts()
-        return _Facts(suspect=bool(np.isnan(values).any()), sign=int((values >= 0).all()) + int((values > 0).all()))
+        return _of_constant(node.output(0))
     sources = frozenset().union(*(each.sources for each in given))
+    infinite = any(each.infinite for each in given)
     if name in _SOFTMAXES:  # masks of minus infinity end here
-        sources = frozenset((position, False) for position, _ in sources)
+        sources, infinite = frozenset((position, False) for position, _ in sources), False
     varies = name == "ReadValue" or any(each.varies for each in given)
     after_product = name in _PRODUCTS or any(each.after_product for each in given)
     suspect = any(each.suspect for each in given) or (varies and _can_be_undefined(node, name, given))
-    return _Facts(sources, varies, after_product, suspect, _sign(node, name, [each.sign for each in given]))
+    suspect |= infinite and name in _PRODUCTS  # infinity times 0, or infinity minus infinity
+    return _Facts(sources, varies, after_product, suspect, _sign(node, name, [each.sign for each in given]), infinite)
+
+
+def _of_constant(port: Port) -> _Facts:
+    values, element = graph.constant(port), TYPES.get(graph.type_name(port))
+    sign = _ANY_SIGN if values is None else int((values >= 0).all()) + int((values > 0).all())
+    if values is None and element is not None and port.element_type.is_real():
+        values = port.get_node().data.view(element.dtype)  # a table of weights, which is not copied
+    if values is None or np.isfinite(values).all():
+        return _Facts(sign=sign)
+    return _Facts(suspect=bool(np.isnan(values).any()), sign=sign, infinite=True)
 
 
 def _can_be_undefined(node: Node, name: str, given: list[_Facts]) -> bool:
