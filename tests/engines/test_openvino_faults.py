@@ -236,6 +236,20 @@ def test_a_second_bias_does_not_replace_the_first():
     assert load(model, engine="openvino").run([floats([1, 2])])[0].tolist() == [[-87]]
 
 
+def test_attention_whose_queries_are_not_transposed(client):
+    numbers = np.random.default_rng(0)
+    x, *weights = (numbers.normal(size=shape).astype(np.float32) for shape in [(1, 2, 8), (8, 8), (8, 8), (8, 8)])
+    body = """q0 = MatMul(a, wq) q1 = Add(q0, bias) q = Reshape(q1, heads)
+        k0 = MatMul(a, wk) k1 = Add(k0, bias) k2 = Reshape(k1, heads) k = Transpose<perm=[0,2,3,1]>(k2)
+        v0 = MatMul(a, wv) v1 = Add(v0, bias) v2 = Reshape(v1, heads) v = Transpose<perm=[0,2,1,3]>(v2)
+        p = MatMul(q, k) d = Div(p, four) s = Softmax(d) o = MatMul(s, v) y = Transpose<perm=[0,2,1,3]>(o)"""
+    q, k, v = ((x.astype(float) @ w + 1).reshape(1, 2, 2, 4) for w in weights)
+    scores = np.exp(q @ k.transpose(0, 2, 3, 1) / 4)
+    y = (scores / scores.sum(-1, keepdims=True) @ v.transpose(0, 2, 1, 3)).transpose(0, 2, 1, 3)
+    constants = dict(zip(("wq", "wk", "wv"), weights, strict=True), bias=floats(*[1] * 8), four=np.float32(4))
+    check(client, body, [x], y.astype(np.float32), heads=[1, 2, 2, 4], **constants)
+
+
 def test_layer_normalization_broadcasts_its_scale(client):
     check(client, "y = LayerNormalization<epsilon=0.0>(a, k)", [floats([1, 3])], floats([-2, 2]), k=floats(2))
 
