@@ -20,18 +20,18 @@ _LARGEST_MESSAGE = MAX_PACKET - 256  # which leaves room for a Control and a doo
 class _Placed:
     """The inputs or the outputs of a request, with those that are staged laid side by side in one block."""
 
-    def __init__(self, staging: Staging, arguments: Arguments, lengths: Sequence[int]) -> None:
+    def __init__(self, staging: Staging, arguments: Arguments, lengths: Sequence[int], for_outputs: bool) -> None:
         offsets, self.size = list[int](), 0
         for argument, length in zip(arguments, lengths, strict=True):
             offsets.append(self.size)
             if argument.pool == STAGED:
                 self.size += max(1, -(-length // ALIGNMENT)) * ALIGNMENT
-        self.block: Block | None = staging.take(self.size) if self.size else None
+        self.block: Block | None = staging.take(self.size, for_outputs) if self.size else None
         self.arguments = list(arguments)
         self.memories: list[memoryview | None] = [None] * len(arguments)
         for index, (argument, offset, length) in enumerate(zip(arguments, offsets, lengths, strict=True)):
             if self.block and argument.pool == STAGED:
-                pool, start, memory = self.block
+                pool, start, memory, _ = self.block
                 self.arguments[index] = argument._replace(pool=pool.id, offset=start + offset, length=length)
                 self.memories[index] = memory[offset : offset + length]
 
@@ -47,8 +47,8 @@ class Layout:
     def __init__(self, staging: Staging, inputs: Arguments, outputs: Arguments, output_sizes: Sequence[int]) -> None:
         """Raises NeedsPool, and then holds nothing. `output_sizes` is the room that staged outputs start with."""
         self._staging, self._wanted = staging, outputs
-        self._inputs = _Placed(staging, inputs, [argument.length for argument in inputs])
-        self._outputs = _Placed(staging, (), ())
+        self._inputs = _Placed(staging, inputs, [argument.length for argument in inputs], for_outputs=False)
+        self._outputs = _Placed(staging, (), (), for_outputs=True)
         self.input_arguments = self._inputs.arguments
         """With the places that staged ones were given. `output_arguments` is the same for the outputs."""
         self.inputs = self._inputs.memories
@@ -139,7 +139,7 @@ class Layout:
         ]
 
     def _place_outputs(self, sizes: Sequence[int]) -> None:
-        old, self._outputs = self._outputs, _Placed(self._staging, self._wanted, sizes)
+        old, self._outputs = self._outputs, _Placed(self._staging, self._wanted, sizes, for_outputs=True)
         old.free(self._staging)
         self.output_arguments = self._outputs.arguments
         self.size = self._inputs.size + self._outputs.size

@@ -1,6 +1,7 @@
 """Protobuf messages and descriptors over SOCK_SEQPACKET sockets, one message a packet."""
 
 import array
+import errno
 import os
 import socket
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,10 @@ MAX_PACKET = 120_000  # fits Linux's default socket buffer, and stays under the 
 MAX_DESCRIPTORS = 64
 
 M = TypeVar("M", bound=Message)
+
+
+class OutOfDescriptors(ConnectionError):
+    """A packet was dropped because this process could not take its descriptors. The socket still works."""
 
 
 def pair() -> tuple[socket.socket, socket.socket]:
@@ -44,6 +49,8 @@ def receive_packet(source: socket.socket) -> tuple[bytes, list[int]]:
             fds.frombytes(data)
     if not packet or flags & (socket.MSG_TRUNC | socket.MSG_CTRUNC):
         close_all(fds)
+        if packet and not flags & socket.MSG_TRUNC and len(fds) < MAX_DESCRIPTORS:
+            raise OutOfDescriptors(errno.EMFILE, os.strerror(errno.EMFILE))
         raise ConnectionError("a packet or its descriptors did not fit" if packet else "the peer closed the socket")
     return packet, list(fds)
 

@@ -12,7 +12,7 @@ import socket
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 from google.protobuf.message import DecodeError
 
@@ -68,6 +68,14 @@ class _Channel:
         self.cancels: list[int] = []
 
 
+class _Closed(NamedTuple):
+    """A channel that ended while it had jobs, and the ids of those that the daemon's verdict on it can be about."""
+
+    burst: int = 0
+    alone: int = 0
+    only: int = 0
+
+
 class Pipeline:
     def __init__(self, link: Link, staging: Staging) -> None:
         self._link, self._staging = link, staging
@@ -80,7 +88,7 @@ class Pipeline:
         self._channels: set[_Channel] = set()
         self._flush_due = False
         self._connecting: asyncio.Task[None] | None = None
-        self._last_closed: tuple[int, list[Job]] = (0, [])  # the channel that closed last, and the jobs that it had
+        self._last_closed = _Closed()
         self._timer: asyncio.TimerHandle | None = None
         self._growing: set[asyncio.Task[None]] = set()
         self._allocating = asyncio.Lock()
@@ -100,10 +108,7 @@ class Pipeline:
                 channel.cancels.append(job._id)
                 self._flush_soon()
                 return
-        for queue in (self._waiting, self._interrupted):
-            if job in queue:
-                queue.remove(job)
-                self._finish(job, Cancelled("the execution was cancelled"))
+        self._withdraw(job, Cancelled("the execution was cancelled"))
 
     async def with_memory(self, attempt: Callable[[], T]) -> T:
         """Call `attempt`, adding the staging pools that it asks for."""
@@ -124,6 +129,14 @@ class Pipeline:
         for channel in [channel for channel in self._channels if not channel.jobs]:
             self._drop(channel)
 
+    def _withdraw(self, job: Job, error: Error) -> None:
+        """Fail the job if it is still waiting for a worker."""
+        for queue in (self._waiting, self._interrupted):
+            if job in queue:
+                queue.remove(job)
+                self._finish(job, error)
+                return
+
     def _flush_soon(self) -> None:
         if not self._flush_due:
             self._flush_due = True
@@ -140,7 +153,7 @@ class Pipeline:
             self._waiting.insert(0, self._repeating)
         while self._waiting and (current := self._current) and self._send_jobs(current):
             pass
-        if self._waiting:
+        if self._waiting or self._interrupted:
             self._wait_for_channel()
 
     def _send_jobs(self, channel: _Channel) -> bool:
@@ -266,7 +279,8 @@ class Pipeline:
         self._drop(channel)
         jobs, now = list(channel.jobs.values()), monotonic()
         if jobs:
-            self._last_closed = (channel.burst, jobs)
+            alone = next((job._id for job in jobs if job._alone), 0)
+            self._last_closed = _Closed(channel.burst, alone, jobs[0]._id if len(jobs) == 1 else 0)
         for job in jobs:
             job._attempts += 1
             if job.cancelled:
@@ -283,18 +297,16 @@ class Pipeline:
         self._flush_soon()
 
     def _wait_for_channel(self) -> None:
-        """No worker has the waiting jobs, so their deadlines are ours to keep."""
+        """No worker has the waiting and interrupted jobs, so their deadlines are ours to keep."""
         if self._closed:
             self._fail_waiting(self._closed)
             return
         now, soonest = monotonic(), float("inf")
-        for job in [job for job in self._waiting if job.options.deadline is not None]:
-            assert job.options.deadline is not None
-            if job.options.deadline > now:
-                soonest = min(soonest, job.options.deadline)
-            elif job in self._waiting:
-                self._waiting.remove(job)
-                self._finish(job, MissedDeadline("the deadline passed before the request was served"))
+        for job in [*self._waiting, *self._interrupted]:
+            if (deadline := job.options.deadline or float("inf")) > now:
+                soonest = min(soonest, deadline)
+            else:
+                self._withdraw(job, MissedDeadline("the deadline passed before the request was served"))
         if self._timer:
             self._timer.cancel()
         self._timer = self._loop.call_later(soonest - now, self._flush_soon) if soonest - now < 1e6 else None
@@ -304,17 +316,17 @@ class Pipeline:
     async def _connect(self) -> None:
         try:
             for _ in range(_MAX_ATTEMPTS):
-                (previous, jobs), self._last_closed = self._last_closed, (0, [])
+                closed, self._last_closed = self._last_closed, _Closed()
                 try:
-                    if channel := await self._open(previous):
+                    if channel := await self._open(closed.burst):
                         self._channels.add(channel)
                         self._current = channel
                         self._loop.add_reader(channel.socket, self._read, channel)
                         return
                 except (WorkerLost, MissedDeadline) as verdict:
-                    if not previous:
+                    if not closed.burst:
                         raise
-                    self._blame(jobs, verdict)
+                    self._blame(closed, verdict)
             raise WorkerLost(f"{_MAX_ATTEMPTS} workers in a row ended before they took the request")
         except Exception as error:
             self._fail_waiting(error)
@@ -322,12 +334,11 @@ class Pipeline:
             self._connecting = None
             self._flush_soon()
 
-    def _blame(self, jobs: list[Job], verdict: Error) -> None:
-        """The daemon says that one of these jobs ended the last worker: by crashing it alone, or by overrunning."""
-        job = self._repeating
-        if job and job in jobs and job in self._waiting and (isinstance(verdict, WorkerLost) or len(jobs) == 1):
-            self._waiting.remove(job)
-            self._finish(job, verdict)
+    def _blame(self, closed: _Closed, verdict: Error) -> None:
+        """The daemon says that a job of that channel ended its worker: by crashing it alone, or by overrunning."""
+        culprit = closed.alone if isinstance(verdict, WorkerLost) else closed.only
+        if self._repeating and self._repeating._id == culprit:
+            self._withdraw(self._repeating, verdict)
 
     async def _open(self, previous: int) -> _Channel | None:
         """None if the worker ended before its greeting."""

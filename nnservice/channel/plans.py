@@ -59,8 +59,9 @@ class RequestPlan:
 
     def grow(self, layout: Layout) -> None:
         """After `layout.accept` has returned False. Raises NeedsPool."""
-        self._output_sizes, before = layout.output_sizes(), layout.size
+        sizes, before = layout.output_sizes(), layout.size
         layout.grow()
+        self._output_sizes = sizes  # only now, or an output too large for memory would fail later requests too
         if (cache := self._cache) is not None and layout.size <= LARGEST_KEPT:
             cache._weigh(self, layout.size - before)
 

@@ -13,9 +13,9 @@ _tasks: set[asyncio.Task[Any]] = set()  # the loop itself refers to a task only 
 _threads = ThreadPoolExecutor(32, "blocking")
 
 
-async def in_thread(function: Callable[..., T], *args: Any) -> T:
+async def in_thread(function: Callable[..., T], *args: Any, threads: ThreadPoolExecutor = _threads) -> T:
     """A cancelled caller still waits for the thread, and so can safely close what the thread was using."""
-    future = asyncio.get_running_loop().run_in_executor(_threads, function, *args)
+    future = asyncio.get_running_loop().run_in_executor(threads, function, *args)
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:

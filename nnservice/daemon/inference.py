@@ -5,7 +5,8 @@ the worker's reply is. Whatever has to wait goes through `_stage`.
 """
 
 import asyncio
-from collections.abc import AsyncIterable, Callable
+import contextlib
+from collections.abc import AsyncIterable, AsyncIterator, Callable
 from time import monotonic
 
 import numpy as np
@@ -14,15 +15,15 @@ from nnservice.channel.layout import Layout
 from nnservice.channel.plans import PlanCache
 from nnservice.channel.staging import NeedsPool
 from nnservice.daemon.background import in_thread, spawn
-from nnservice.daemon.plan import LARGEST_COPY, Plan
-from nnservice.daemon.quota import Quota
+from nnservice.daemon.plan import LARGEST_COPY, Plan, clear
+from nnservice.daemon.quota import Limits
 from nnservice.daemon.request import InferenceRequest
 from nnservice.daemon.request_log import RequestLog
-from nnservice.errors import Cancelled, InvalidArgument, NotFound, ResourceExhausted, Unavailable
+from nnservice.daemon.shortage import shortage_or
+from nnservice.errors import Cancelled, InvalidArgument, MissedDeadline, NotFound, ResourceExhausted, Unavailable
 from nnservice.numerics.elements import Bytes
 
 _LARGEST_SORT = 8 << 10  # bytes of scores that may be ranked on the event loop
-_ZEROS = memoryview(bytes(64 << 10))
 
 
 class Inference:
@@ -30,12 +31,12 @@ class Inference:
         self,
         make_plan: Callable[[InferenceRequest], Plan],
         free_memory: Callable[[], None],
-        requests: Quota,
+        limits: Limits,
         request_log: RequestLog,
         route_step: Callable[[InferenceRequest], bool],
     ) -> None:
-        self._route_step = route_step
-        self._make_plan, self._free_memory, self._requests, self._log = make_plan, free_memory, requests, request_log
+        self._make_plan, self._free_memory, self._route_step = make_plan, free_memory, route_step
+        self._requests, self._memory, self._log = limits.requests, limits.memory, request_log
         self.plans = PlanCache[Plan]()
         self.running: set[InferenceRequest] = set()
         """Those that have a plan, and have not finished."""
@@ -60,8 +61,8 @@ class Inference:
     def cancel(self, request: InferenceRequest) -> None:
         if request in self.running:
             request.plan.pipeline.cancel(request)
-            if request.receiving:
-                request.receiving.cancel()
+            if request.staging:
+                request.staging.cancel()
 
     def finish(self, request: InferenceRequest, error: Exception | None) -> None:
         """The worker has answered, or never will."""
@@ -96,9 +97,12 @@ class Inference:
     def release(self, request: InferenceRequest) -> None:
         """The edge has sent the outputs."""
         self._requests.give_back(request.weight, request.caller.user)
+        if request.attributed:
+            self._attribute(request, 0)
         _recycle(request, request.layout.outputs)
 
     def _send(self, request: InferenceRequest) -> None:
+        layout = None
         try:
             plan = self.plans.get(key := (request.caller, request.key))
             if plan is None or plan.target.retired:
@@ -109,42 +113,40 @@ class Inference:
             if plan.timeout:
                 deadline = min(request.began + plan.timeout, deadline or float("inf"))
             request.options = plan.options if deadline is None else plan.options._replace(deadline=deadline)
-            layout = plan.take() if plan.immediate and not request.streamed else None
+            if plan.immediate and not request.streamed:
+                request.layout = layout = plan.take()
+                inputs = layout.inputs
+                for index, data in zip(plan.destinations, request.data, strict=True):
+                    inputs[index][:] = data  # type: ignore[index, assignment]
         except NeedsPool:
-            layout = None
+            pass
         except Exception as error:
+            if layout:
+                request.plan.give_back(layout)
             self._requests.give_back(request.weight, request.caller.user)
             self.report_failure(request, error)
             return
         self.running.add(request)
-        if layout is None or plan is None:
+        if layout is None:
             spawn(self._stage(request))
-            return
-        request.layout, inputs = layout, layout.inputs
-        for index, data in zip(plan.destinations, request.data, strict=True):
-            inputs[index][:] = data  # type: ignore[index, assignment]
-        plan.pipeline.submit(request)
+        else:
+            request.plan.pipeline.submit(request)
 
     async def _stage(self, request: InferenceRequest) -> None:
         plan, layout = request.plan, None
         try:
-            request.layout = layout = await self._take_layout(plan)
-            for index, data in zip(plan.destinations, request.data, strict=True):
-                memory = layout.inputs[index]
-                assert memory is not None
-                if isinstance(data, AsyncIterable):
-                    await _receive(request, memory, data)
-                else:
-                    await _copy(memory, data)
-            await _lock_buffers(plan)
+            async with _interruptible(request):
+                request.layout = layout = await self._take_layout(request)
+                for index, data in zip(plan.destinations, request.data, strict=True):
+                    memory = layout.inputs[index]
+                    assert memory is not None
+                    await (_receive(memory, data) if isinstance(data, AsyncIterable) else _copy(memory, data))
+                await _lock_buffers(plan)
         except Exception as error:
             self.running.discard(request)
             if layout:
                 plan.give_back(layout)
             self._retry_or_fail(request, error)
-            return
-        if request.cancelled:
-            self.finish(request, Cancelled("the execution was cancelled"))
         else:
             plan.pipeline.submit(request)
 
@@ -157,15 +159,27 @@ class Inference:
         else:
             self.finish(request, None)
 
-    async def _take_layout(self, plan: Plan) -> Layout:
+    async def _take_layout(self, request: InferenceRequest, may_retry: bool = True) -> Layout:
+        plan, layout = request.plan, None
         try:
-            return await plan.pipeline.with_memory(plan.take)
+            layout = await plan.pipeline.with_memory(plan.take)
+            self._attribute(request, layout.size)
+            return layout
         except ResourceExhausted:
+            if layout:
+                plan.give_back(layout)
             self._free_memory()
-            return await plan.pipeline.with_memory(plan.take)
+            if not may_retry:
+                raise
+        return await self._take_layout(request, may_retry=False)
+
+    def _attribute(self, request: InferenceRequest, size: int) -> None:
+        self._memory.attribute(size - request.attributed, request.caller.user)
+        request.attributed = size
 
     def _retry_or_fail(self, request: InferenceRequest, error: Exception) -> None:
         """This is the one place where a request follows a model, or a region, that was replaced under it."""
+        self._attribute(request, 0)
         if isinstance(error, NotFound) and request.plan.outdated and not (request.streamed or request.cancelled):
             self._send(request)
         else:
@@ -173,7 +187,7 @@ class Inference:
             self.report_failure(request, error)
 
     def report_failure(self, request: InferenceRequest, error: Exception) -> None:
-        elapsed = monotonic() - request.began
+        elapsed, error = monotonic() - request.began, shortage_or(error)
         if request.target:
             statistics = request.target.statistics
             statistics.last_request = request.began + elapsed
@@ -184,7 +198,7 @@ class Inference:
 
 
 def _recycle(request: InferenceRequest, written: list[memoryview | None]) -> None:
-    """Clear the outputs first: an engine that left part of one unwritten would hand this caller's bytes to the next."""
+    """Clear the outputs, and give the layout back to its plan."""
     plan, layout, steps = request.plan, request.layout, request.steps
     if steps is not None:  # the outputs of an ensemble lie in the layouts of its steps
         request.steps = None
@@ -192,18 +206,27 @@ def _recycle(request: InferenceRequest, written: list[memoryview | None]) -> Non
             step.release()
         plan.give_back(layout)
     elif layout.size > LARGEST_COPY and sum(map(len, filter(None, written))) > LARGEST_COPY:
-        spawn(in_thread(_clear, written)).add_done_callback(lambda _: plan.give_back(layout))
+        spawn(in_thread(clear, written)).add_done_callback(lambda _: plan.give_back(layout))
     else:
-        _clear(written)
+        clear(written)
         plan.give_back(layout)
 
 
-def _clear(memories: list[memoryview | None]) -> None:
-    for memory in memories:
-        if memory and len(memory) <= len(_ZEROS):
-            memory[:] = _ZEROS[: len(memory)]
-        elif memory:
-            np.frombuffer(memory, np.uint8).fill(0)
+@contextlib.asynccontextmanager
+async def _interruptible(request: InferenceRequest) -> AsyncIterator[None]:
+    """No worker has the request yet, so its deadline and its cancellation are ours to act on."""
+    deadline, request.staging = request.options.deadline, asyncio.current_task()
+    try:
+        if request.cancelled:
+            raise asyncio.CancelledError
+        async with asyncio.timeout(None if deadline is None else deadline - monotonic()):
+            yield
+    except asyncio.CancelledError:
+        raise Cancelled("the execution was cancelled") from None
+    except TimeoutError:
+        raise MissedDeadline("the deadline passed before the request was served") from None
+    finally:
+        request.staging = None
 
 
 async def _copy(memory: memoryview, data: Bytes) -> None:
@@ -213,29 +236,25 @@ async def _copy(memory: memoryview, data: Bytes) -> None:
         await in_thread(np.copyto, np.frombuffer(memory, np.uint8), np.frombuffer(data, np.uint8))
 
 
-async def _receive(request: InferenceRequest, memory: memoryview, chunks: AsyncIterable[Bytes]) -> None:
-    """Only here can a cancellation interrupt the staging, since the next chunk may never come."""
-    at, request.receiving = 0, asyncio.current_task()
-    try:
-        if request.cancelled:
-            raise asyncio.CancelledError
-        async for chunk in chunks:
-            if at + len(chunk) > len(memory):
-                raise InvalidArgument(f"more bytes were sent than the {len(memory)} that an input was said to have")
-            await _copy(memory[at : at + len(chunk)], chunk)
-            at += len(chunk)
-    except asyncio.CancelledError:
-        raise Cancelled("the execution was cancelled") from None
-    finally:
-        request.receiving = None
+async def _receive(memory: memoryview, chunks: AsyncIterable[Bytes]) -> None:
+    at = 0
+    async for chunk in chunks:
+        if at + len(chunk) > len(memory):
+            raise InvalidArgument(f"more bytes were sent than the {len(memory)} that an input was said to have")
+        await _copy(memory[at : at + len(chunk)], chunk)
+        at += len(chunk)
     if at != len(memory):
         raise InvalidArgument(f"only {at} of an input's {len(memory)} bytes were sent")
 
 
 async def _lock_buffers(plan: Plan) -> None:
-    """Wait for whoever still writes the plan's buffers, and hold those that it writes. Always in one order."""
-    for entry, written in sorted(plan.buffers.items(), key=lambda pair: pair[0].spec.id):
-        await (entry.writing.acquire() if written else entry.await_writer())
+    """Wait for whoever still writes the plan's buffers, and hold all those that it writes or none. In one order."""
+    with contextlib.ExitStack() as undo:
+        for entry, written in sorted(plan.buffers.items(), key=lambda pair: pair[0].spec.id):
+            await (entry.writing.acquire() if written else entry.await_writer())
+            if written:
+                undo.callback(entry.writing.release)
+        undo.pop_all()
 
 
 def _unlock_buffers(plan: Plan) -> None:

@@ -2,6 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
+from nnservice.channel.layout import Layout
 from nnservice.channel.options import DEFAULT_OPTIONS, RunOptions
 from nnservice.channel.plans import RequestPlan
 from nnservice.channel.wire import OMITTED, STAGED, Argument
@@ -18,6 +21,17 @@ from nnservice.model.signature import TensorSpec, positions_of
 
 LARGEST_COPY = 1 << 20
 """Bytes that may be copied or cleared on the event loop."""
+
+_ZEROS = memoryview(bytes(64 << 10))
+
+
+def clear(outputs: list[memoryview | None]) -> None:
+    """An engine that left part of an output unwritten would otherwise hand one caller's bytes to the next."""
+    for memory in outputs:
+        if memory and len(memory) <= len(_ZEROS):
+            memory[:] = _ZEROS[: len(memory)]
+        elif memory:
+            np.frombuffer(memory, np.uint8).fill(0)
 
 
 class Plan(RequestPlan):
@@ -82,6 +96,12 @@ class Plan(RequestPlan):
     @property
     def outdated(self) -> bool:
         return self.target.retired or any(entry.released for entry in self.pools)
+
+    def grow(self, layout: Layout) -> None:
+        """The outputs that did fit may have been written, and their block is about to be another request's."""
+        outputs = zip(layout.outputs, layout.result.outputs, strict=True)
+        clear([memory for memory, output in outputs if not output.insufficient])
+        super().grow(layout)
 
     def _input(self, spec: TensorSpec, tensor: Tensor | None) -> Argument:
         where = f"input {spec.name!r}"

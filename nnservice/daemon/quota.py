@@ -29,9 +29,7 @@ class Quota:
                     f"{self.used + amount} {self._what} would pass the limit of {self.limit} (--{self._flag})"
                 )
             if user and user != ANONYMOUS:
-                self._users.add(user)
-                if len(self._users) > 1:
-                    self._check_share(amount, user)
+                self._check_share(amount, user, self.limit - self.used)
             self.used += amount
             self._by_user[user] += amount
 
@@ -40,9 +38,19 @@ class Quota:
             self.used -= amount
             self._by_user[user] -= amount
 
-    def _check_share(self, amount: int, user: str) -> None:
+    def attribute(self, amount: int, user: str) -> None:
+        """Count against a user's share what the daemon has taken in its own name. A negative amount undoes that."""
+        with self._lock:
+            if user and user != ANONYMOUS:
+                self._check_share(amount, user, self.limit - self.used + amount)
+            self._by_user[user] += amount
+
+    def _check_share(self, amount: int, user: str, free: int) -> None:
+        self._users.add(user)
+        if len(self._users) == 1 or amount <= 0:
+            return
         held = self._by_user[user]
-        share = max(1, (self.limit - self.used + held) * 3 // 4)
+        share = max(1, (free + held) * 3 // 4)
         if held + amount > share:
             raise ResourceExhausted(
                 f"{held + amount} {self._what} would pass this user's share, which is now {share} "

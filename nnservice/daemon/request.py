@@ -151,7 +151,10 @@ class InferenceRequest(Job):
     plan: "Plan"
     inference: "Inference"
     began: float
-    receiving: asyncio.Task[None] | None = None
+    staging: asyncio.Task[None] | None = None
+    """The task that is waiting for its memory, its inputs or its buffers."""
+    attributed = 0
+    """Bytes of staging memory that count against its user's share."""
 
     def complete(self, description: Description) -> Description:
         """A step of a stream adds its state here. `description` is in terms of the model's own tensors."""
@@ -195,7 +198,11 @@ class AwaitedRequest(InferenceRequest):
                 self.release()
             raise
         if error:
-            raise error
+            del self._outcome  # a cycle through the traceback would keep the request's message in memory
+            try:
+                raise error
+            finally:
+                del error
         try:
             yield self.layout
         finally:

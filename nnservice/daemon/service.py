@@ -4,10 +4,12 @@ Everything here runs on one event loop. Each method takes the `Caller`, and chec
 """
 
 import asyncio
+import contextlib
 import os
 import socket
 import threading
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 
 from nnservice import __version__
@@ -34,6 +36,7 @@ from nnservice.daemon.resources.leases import Lease, Leases, check_priority, nic
 from nnservice.daemon.resources.pools import PoolEntry, PoolTable
 from nnservice.daemon.resources.regions import Region, Regions
 from nnservice.daemon.settings import Settings
+from nnservice.daemon.shortage import shortages_reported
 from nnservice.daemon.streams.stream import Resources
 from nnservice.daemon.streams.table import StreamTable
 from nnservice.daemon.workers.bursts import Bursts
@@ -59,7 +62,7 @@ class InferenceService:
         self._log = RequestLog(settings.slow_request)
         resources = Resources(settings, self.limits, self._pools, self.make_room)
         self.streams = StreamTable(resources, self._leases, self._models, lambda *named: self.repository.find(*named))
-        self._inference = Inference(self._plan, self._free_memory, self.limits.requests, self._log, self.streams.route)
+        self._inference = Inference(self._plan, self._free_memory, self.limits, self._log, self.streams.route)
         self.plans = self._inference.plans
         self._regions = Regions(settings, self._pools, self._pools_in_use)
         self._started = monotonic()
@@ -68,6 +71,8 @@ class InferenceService:
             raise InvalidArgument(f"--engine {settings.engine!r} is not installed; there are {', '.join(engines)}")
         self._closing = threading.Event()
         self.repository = Repository(Host(settings, self._models, self.infer, self.readiness, self._closing))
+        # A load waits for work that needs the shared threads, so enough loads on those would wait for each other.
+        self._repository_threads = ThreadPoolExecutor(16, "load")
         self._planner = Planner(settings, self._pools, self._bursts, self.plans, self.repository.find)
         self._housekeeping = spawn(self._keep_house())
 
@@ -93,11 +98,13 @@ class InferenceService:
         """Enter this for as long as a call that carries many requests stays open."""
         return Charge(caller.user, (self.limits.call_streams, 1))
 
-    def admit(self, caller: Caller, needed: Rights = Rights.RUN) -> Charge:
+    @contextlib.contextmanager
+    def admit(self, caller: Caller, needed: Rights = Rights.RUN) -> Iterator[None]:
         """Enter this for the length of any other request that takes time. Shutdown waits for those."""
         self._check_running()
         self.check_rights(caller, needed)
-        return Charge(caller.user, (self.limits.requests, 1))
+        with Charge(caller.user, (self.limits.requests, 1)), shortages_reported():
+            yield
 
     def check_rights(self, caller: Caller, needed: Rights) -> None:
         if caller.rights < needed:
@@ -143,7 +150,8 @@ class InferenceService:
         with self.admit(caller, Rights.PREPARE):
             lease, user = self._leases.find(caller), self._user(caller)  # now, since it may end during the upload
             head, source = await self._receive(caller, pieces)
-            model = await self._models.prepare(source, head.options, user, lease, label=head.name)
+            label = "" if self.repository.has(head.name) else head.name  # or it would pass for the served model
+            model = await self._models.prepare(source, head.options, user, lease, label=label)
             try:
                 if head.cache_token:
                     await self._models.remember(model, user, head.cache_token)
@@ -179,11 +187,11 @@ class InferenceService:
 
     async def load(self, caller: Caller, name: str, config: str | None = None) -> None:
         with self.admit(caller, Rights.ADMIN):
-            await in_thread(self.repository.load, name, config)
+            await in_thread(self.repository.load, name, config, threads=self._repository_threads)
 
     async def unload(self, caller: Caller, name: str, with_steps: bool = False) -> None:
         with self.admit(caller, Rights.ADMIN):
-            await in_thread(self.repository.unload, name, with_steps)
+            await in_thread(self.repository.unload, name, with_steps, threads=self._repository_threads)
 
     # Leases, pools, buffers and regions
 
@@ -203,7 +211,8 @@ class InferenceService:
         return (await self._pools.register(self._leases.require(caller), spec, fd)).spec.id
 
     async def register_path(self, caller: Caller, spec: pb.Pool, path: str) -> int:
-        return (await self._pools.register_path(self._leases.require(caller), spec, path)).spec.id
+        with self.admit(caller):
+            return (await self._pools.register_path(self._leases.require(caller), spec, path)).spec.id
 
     def release_pool(self, caller: Caller, pool: int) -> None:
         if lease := self._leases.find(caller):
@@ -226,7 +235,8 @@ class InferenceService:
         return [self._regions.find(caller.user, name)] if name else self._regions.of(caller.user)
 
     async def register_region(self, caller: Caller, name: str, key: str, offset: int, size: int) -> None:
-        await self._regions.register(caller.user, name, key, offset, size)
+        with self.admit(caller):
+            await self._regions.register(caller.user, name, key, offset, size)
 
     def unregister_region(self, caller: Caller, name: str) -> None:
         self._regions.unregister(caller.user, name)

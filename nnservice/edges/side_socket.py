@@ -51,7 +51,11 @@ async def _serve(service: InferenceService, connection: socket.socket, identify:
 
 
 async def _answer(service: InferenceService, connection: socket.socket, caller: Caller) -> None:
-    request, fds = packets.receive(connection, pb.SideRequest)
+    try:
+        request, fds = packets.receive(connection, pb.SideRequest)
+    except packets.OutOfDescriptors as error:
+        packets.send(connection, pb.SideReply(error=pack_error(storage_error("take the request", error))))
+        return
     with contextlib.ExitStack() as passed_on:
         for fd in fds:
             passed_on.callback(close_later, fd)

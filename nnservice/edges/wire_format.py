@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from nnservice.errors import ResourceExhausted
 from nnservice.numerics.elements import Bytes
 
 WORTH_SPLITTING = 1 << 15
@@ -10,6 +11,13 @@ WORTH_SPLITTING = 1 << 15
 
 _BYTES = 2  # the wire type of anything that has a length
 _MAX_FIELDS = 1024
+_MAX_TENSORS = 16384  # far more than fit in a request to a worker
+
+
+def check_count(*tensors: Sequence[Any]) -> None:
+    """Call it before a loop over a large message's tensors. Each can be two bytes, and millions would stall others."""
+    if (count := sum(map(len, tensors))) > _MAX_TENSORS:
+        raise ResourceExhausted(f"{count} arguments do not fit in one request")
 
 
 def field_head(number: int, length: int) -> bytes:
@@ -58,16 +66,18 @@ def take_tensors(kind: Any, whole: Bytes, field: str) -> tuple[Any, list[Bytes]]
         message, views = kind.FromString(whole), {}
     else:
         described = kind.DESCRIPTOR.fields_by_name[field]
+        data_field = described.message_type.fields_by_name["data"]
         rest, parts = split(whole, described.number)
         message, views = kind(), dict[int, Bytes]()
         for index, part in enumerate(parts):
-            fields, values = split(part, described.message_type.fields_by_name["data"].number)
-            # An empty `data` stands in for the one taken out, so that a later field still overrides it.
-            marker = field_head(described.message_type.fields_by_name["data"].number, 0) if values else b""
-            getattr(message, field).add().MergeFromString(marker + fields)
-            if values:
+            fields, values = split(part, data_field.number)
+            # An empty `data` stands in for the one taken out, so that another field of its oneof overrides it.
+            tensor = getattr(message, field).add()
+            tensor.MergeFromString((field_head(data_field.number, 0) if values else b"") + fields)
+            if values and (not data_field.has_presence or tensor.HasField("data")):
                 views[index] = values[-1]
         message.MergeFromString(rest)
+        check_count(getattr(message, field))
     data: list[Bytes] = []
     for index, tensor in enumerate(getattr(message, field)):
         if own := tensor.data:

@@ -23,6 +23,8 @@ ALIGNMENT = 64
 BUFFER_HEADER = ALIGNMENT
 """A driver-held buffer's data follows a header whose first byte is 1 while the data is whole."""
 
+SHORTAGES = (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EFBIG)
+
 _MS_SYNC, _MAP_FIXED = 4, 0x10
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
@@ -36,8 +38,7 @@ def _last_error() -> OSError:
 
 
 def storage_error(doing: str, error: OSError) -> Error:
-    exhausted = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EFBIG)
-    return (ResourceExhausted if exhausted else InvalidArgument)(f"cannot {doing}: {error.strerror}")
+    return (ResourceExhausted if error.errno in SHORTAGES else InvalidArgument)(f"cannot {doing}: {error.strerror}")
 
 
 @contextlib.contextmanager

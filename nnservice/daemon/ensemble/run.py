@@ -44,8 +44,9 @@ class EnsembleRun:
         layout = request.layout
         if layout.response is None:
             layout.response = _outputs_of(request)
-        self.request.queue_ns += request.queue_ns
-        self.request.engine_ns += request.engine_ns
+        longest = round((monotonic() - request.began) * 1e9)  # whatever its worker says
+        self.request.queue_ns += min(request.queue_ns, longest)
+        self.request.engine_ns += min(request.engine_ns, longest)
         for name, written in layout.response:
             self._written[name], self.arguments[name] = written, written.argument
         if layout.insufficient:  # the other branches go on, so that the caller learns their sizes too

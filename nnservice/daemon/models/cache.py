@@ -79,12 +79,12 @@ class Cache:
         return None
 
     def store(self, id_: str, options: pb.ModelOptions, files: Files, compiled: bool) -> None:
-        path = self._path("model", id_)
-        if not path.exists():
+        path, size = self._path("model", id_), sum(file.size for file in files.values())
+        if size <= self._max_size and not path.exists():  # before hashing, since a worker's file can be a vast hole
             listing = [[name, file.size, file.digest().hex()] for name, file in files.items()]
             header = {"options": options.SerializeToString().hex(), "compiled": compiled, "files": listing}
             content = itertools.chain.from_iterable(file.chunks() for file in files.values())
-            self._write(path, header, content, sum(file.size for file in files.values()))
+            self._write(path, header, content, size)
 
     def discard(self, id_: str) -> None:
         with contextlib.suppress(OSError):

@@ -58,6 +58,10 @@ class Repository:
                 return served
         raise UnknownModel(f"model {name!r} is served in version {', '.join(map(str, versions))}, not {version[:80]!r}")
 
+    def has(self, name: str) -> bool:
+        """Whether the folder has a model of this name, served or not."""
+        return name in self._entries
+
     def ensembles(self) -> list[Served]:
         return [served for versions in self.served.copy().values() for served in versions.values() if not served.model]
 

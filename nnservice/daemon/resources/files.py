@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nnservice.channel.wire import unpack_order
 from nnservice.errors import InvalidArgument, NotFound, PermissionDenied, ResourceExhausted
-from nnservice.memory.pool import ASHMEM, MMAP_FD
+from nnservice.memory.pool import ASHMEM, MMAP_FD, SHORTAGES
 from nnservice.memory.sealed import seals
 from nnservice.v1 import service_pb2 as pb
 
@@ -59,6 +59,8 @@ def open_beneath(root: Path | None, path: str, access: int) -> Iterator[int]:
                 raise InvalidArgument(f"{path!r} is not a regular file")
             fds.append(os.open(f"/proc/self/fd/{fds[-1]}", access))
         except OSError as error:
+            if error.errno in SHORTAGES:
+                raise
             kind = PermissionDenied if isinstance(error, PermissionError) else NotFound
             raise kind(f"cannot open {path!r}: {error.strerror}") from None
         yield fds[-1]

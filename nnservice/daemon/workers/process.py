@@ -5,6 +5,7 @@ A worker runs native parsers on files from anyone, so nothing that it says is be
 
 import asyncio
 import contextlib
+import fcntl
 import os
 import signal
 import socket
@@ -21,6 +22,7 @@ from nnservice.channel import worker_stats as stats
 from nnservice.channel.wire import unpack_error
 from nnservice.daemon.settings import Settings
 from nnservice.errors import Error, MissedDeadline, WorkerLost
+from nnservice.memory.pool import storage_error
 from nnservice.memory.sealed import Files, SealedFile, is_frozen
 from nnservice.numerics.elements import Array
 from nnservice.v1 import worker_pb2 as pb
@@ -234,6 +236,12 @@ class Worker:
             report, fds = packets.receive(self._control, pb.Report)
         except BlockingIOError:
             return
+        except packets.OutOfDescriptors as error:
+            self.kill("stop", "sent files for which the daemon had no descriptors")
+            if not self.loaded.done():
+                self.stopping_since = monotonic()
+                self.loaded.set_result(storage_error("load the model", error))
+            return
         except OSError:
             self._hang_up()
             return
@@ -245,7 +253,8 @@ class Worker:
 
     def _handle(self, report: pb.Report, fds: list[int]) -> bool:
         """Whether the report was one that the worker may make now."""
-        sealed = all(map(is_frozen, fds))  # so that reading cannot block, and what was read stays true
+        # Sealed, so that reading cannot block and what was read stays true.
+        sealed = all(is_frozen(fd) and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY for fd in fds)
         match report.WhichOneof("news"):
             case "loaded" if not self.loaded.done() and sealed and len(fds) == 1:
                 if (size := os.fstat(fds[0]).st_size) > _MAX_ANSWER:

@@ -9,7 +9,7 @@ from nnservice.daemon.caller import Caller
 from nnservice.daemon.request import AwaitedRequest, Description, InferenceRequest, NumberedStep, Place, Tensor
 from nnservice.edges.calls import MAX_MESSAGE
 from nnservice.edges.transport.call import Call
-from nnservice.edges.wire_format import as_field, split, take_tensors
+from nnservice.edges.wire_format import as_field, check_count, split, take_tensors
 from nnservice.errors import InvalidArgument, ResourceExhausted
 from nnservice.memory.sealed import CHUNK
 from nnservice.numerics.elements import Bytes, ElementType
@@ -37,7 +37,7 @@ class _Request(InferenceRequest):
             if control.HasField("step"):
                 self.step_of = NumberedStep(control.step.stream, control.step.number, control.step.after)
                 control.ClearField("step")
-        self.key = (header := request.SerializeToString(), on_stream, *map(len, data))
+        self.key = (on_stream, header := request.SerializeToString(), *map(len, data))  # unlike any other edge's
         self.key_size = len(header)
         self.data = data
         if not all(data):
@@ -55,6 +55,7 @@ class _Request(InferenceRequest):
 
     def describe(self) -> Description:
         request, control = self._message, self._message.control
+        check_count(request.outputs)
         if control.alone or control.fenced or control.deliver or control.nice:
             raise InvalidArgument("`alone`, `fenced`, `deliver` and `nice` are for burst channels only")
         return Description(

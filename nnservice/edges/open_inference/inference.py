@@ -7,7 +7,7 @@ from nnservice.edges.calls import MAX_MESSAGE
 from nnservice.edges.open_inference.description import REGION, describe, take_sequence
 from nnservice.edges.open_inference.protocol import datatype, pb, raw_contents
 from nnservice.edges.transport.call import Call
-from nnservice.edges.wire_format import WORTH_SPLITTING, as_field, field_head, split
+from nnservice.edges.wire_format import WORTH_SPLITTING, as_field, check_count, field_head, split
 from nnservice.errors import ResourceExhausted
 from nnservice.numerics.elements import Bytes
 
@@ -25,6 +25,8 @@ def parse_request(message: Bytes) -> tuple[Any, list[Bytes]]:
     else:
         rest, data = split(message, _RAW_INPUT)
         request = _parse(rest)
+        check_count(request.inputs, request.outputs)
+        check_count(request.raw_input_contents)
         data += request.raw_input_contents[:]
     request.ClearField("raw_input_contents")
     return request, data

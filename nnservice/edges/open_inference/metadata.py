@@ -8,6 +8,8 @@ from nnservice.daemon.repository.config.tensors import DATA_TYPES, Declared
 from nnservice.daemon.repository.served import Served
 from nnservice.edges.open_inference.protocol import datatype, pb
 
+_LONGEST = (1 << 64) - 1  # nanoseconds that the message can hold
+
 
 def model_metadata(served: Served, versions: Iterable[int]) -> Any:
     inputs, outputs = (
@@ -46,13 +48,14 @@ def model_config(served: Served) -> Any:
 def model_statistics(served: Served) -> Any:
     totals = served.statistics
     success_ns = int(totals.success_seconds * 1e9)
-    copying_ns = max(0, success_ns - totals.queue_ns - totals.engine_ns)  # and the way to the worker and back
+    queue_ns, engine_ns = (min(ns, _LONGEST) for ns in (totals.queue_ns, totals.engine_ns))  # as workers say
+    copying_ns = max(0, success_ns - queue_ns - engine_ns)  # and the way to the worker and back
     durations = {
         "success": (totals.successes, success_ns),
         "fail": (totals.failures, int(totals.failure_seconds * 1e9)),
-        "queue": (totals.successes, totals.queue_ns),
+        "queue": (totals.successes, queue_ns),
         "compute_input": (totals.successes, copying_ns),
-        "compute_infer": (totals.successes, totals.engine_ns),
+        "compute_infer": (totals.successes, engine_ns),
         "compute_output": (totals.successes, 0),
     }
     runs = served.model.relayed_runs - totals.earlier_runs if served.model else totals.successes
