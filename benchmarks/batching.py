@@ -177,6 +177,7 @@ async def voices(daemon: Daemon) -> Rows:
             assert not model.warnings, model.warnings
             streams = [await model.stream({"state": silence}) for _ in range(STREAMS)]
             contenders[name] = in_tasks([partial(stream.run, chunk(seed)) for seed, stream in enumerate(streams)])
+            await contenders[name](1.5)  # OpenVINO compiles for each size of batch that it meets
         return await race(f"Silero VAD, {STREAMS} streams", contenders, 0.5)
 
 

@@ -61,6 +61,15 @@ def test_batches_follow_the_measured_cost_and_no_length_starves(cost, lengths, l
     assert longest_wait <= 40  # batches: one for each caller that was ahead
 
 
+def test_slow_first_runs_of_each_shape_do_not_keep_batches_small():
+    batcher, compiled = Batcher(PADDED, 32, 0, 1), set()
+    for _ in range(100):
+        rows = len(picked := batcher.pick([job(1) for _ in range(32)], 0))
+        batcher.record(picked, (10 + rows + 1000 * (rows not in compiled)) * MS)
+        compiled.add(rows)
+    assert len(batcher.pick([job(1) for _ in range(32)], 0)) > 16
+
+
 def trained(delay=0, cores=1):
     batcher = Batcher(PADDED, 32, delay, cores)
     for count in [1, 2, 4, 8, 16, 32] * 5:

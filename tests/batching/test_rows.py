@@ -3,6 +3,7 @@
 import os
 import random as pyrandom
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -211,6 +212,30 @@ def test_a_decoder_with_a_cache_needs_no_samples(client):
         return [noise(random, 1, 1), noise(random, 1, past), noise(random, 1, past + 1)], 1
 
     assert not answers_as_alone(client, source, request)
+
+
+def test_streams_of_different_clients_share_batches_but_not_state(client, tcp_client):
+    source = weighted(
+        "float[N] x, float[2, N] total",
+        "float[2, N] next, float[N] y",
+        "next = Add(total, x)  y = ReduceMax<keepdims = 0>(next, first)",
+        "int64[1] first = {0}",
+    )
+    models = [each.prepare(source, max_batch=8, state={"total": "next"}) for each in (client, tcp_client)]
+    joined = set()
+
+    def count(number):
+        with models[number % 2].stream({"total": np.zeros((2, 1), np.float32)}) as stream:
+            for step in range(1, 20_000):
+                assert stream.run({"x": [number], "steps": STEPS}, measure=True)["y"] == step * number
+                if stream.timing.batch_rows > 1:
+                    joined.add(number)
+                if len(joined) == 8:
+                    break
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(count, range(8)))
+    assert len(joined) == 8
 
 
 def test_a_bad_request_fails_alone(client):

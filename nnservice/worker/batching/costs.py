@@ -19,6 +19,8 @@ _AGING = 0.9998  # for each time that a size could have run instead, so that an 
 _OLDEST = 20_000  # such times, after which a measurement loses no more weight
 _STALE = 100  # such times, after which a size has probably run because of its age
 _REFRESH = 32  # runs
+_FIRST_RUN = 1.5  # times the expected, beyond which the first run of a shape is ignored
+_MAX_SEEN = 4096
 _BRIEF = 200_000  # ns
 _LATENCY = 1.015 ** (_SIZES / _STEPS)  # a batch twice as large must gain this much to be worth the longer wait
 
@@ -28,6 +30,8 @@ class Costs:
         self._times: dict[int, deque[float]] = {}
         self._last_run: dict[int, int] = {}  # in terms of `_spent`
         self._runs = self._spent = 0
+        self._seen: set[int] = set()
+        self._luck = 1.0  # the factor by which one size can look better than another by chance
         self._per_unit = np.full(len(_SIZES), math.inf)
         self._scores = 2.0 ** (-_SIZES / _STEPS / 2)  # until the first measurement, larger is better
         self._ranking: list[int] = _SIZES[::-1].tolist()  # the sizes, best score first
@@ -36,6 +40,12 @@ class Costs:
 
     def record(self, work: int, elapsed: int) -> None:
         size = _size(work)
+        if work not in self._seen:
+            if len(self._seen) >= _MAX_SEEN:
+                self._seen.clear()
+            self._seen.add(work)
+            if elapsed / work > _FIRST_RUN * self._per_unit[size]:
+                return  # an engine may compile for each new shape, which says nothing about later runs
         times = self._times.setdefault(size, deque(maxlen=_REMEMBERED))
         times.append(max(1, elapsed) / work)
         is_news = len(times) < _REMEMBERED or self._spent - self._last_run[size] > _STALE * elapsed
@@ -50,14 +60,16 @@ class Costs:
         return scores
 
     def cheapest(self, rows: list[int], size: int) -> int:
-        """Which of these rising numbers of rows, each of that size, scores best. Of equals, the last."""
+        """Which of these rising numbers of rows, each of that size, scores best. In doubt, the last."""
         low, high = _size(rows[0] * size), _size(rows[-1] * size)
         for best in self._ranking:
             if low <= best <= high:
+                if self._scores[best] * self._luck >= self._scores[high]:
+                    break
                 index = bisect.bisect(rows, 2 ** ((best + 0.5) / _STEPS) / size) - 1
                 if _size(rows[index] * size) == best:
                     return index
-        return 0
+        return len(rows) - 1
 
     def most_within(self, nanoseconds: float) -> float:
         """The most work that is known to take no longer."""
@@ -65,11 +77,12 @@ class Costs:
         return float(sizes[sizes * self._per_unit <= nanoseconds].max(initial=0))
 
     def _refresh(self) -> None:
-        rows = [(size, min(times), len(times), self._last_run[size]) for size, times in sorted(self._times.items())]
-        sizes, least, counts, last_runs = np.array(rows).T
+        rows = [(size, min(t), sum(t), len(t), self._last_run[size]) for size, t in sorted(self._times.items())]
+        sizes, least, sums, counts, last_runs = np.array(rows).T
+        self._luck = math.sqrt(np.median(sums / counts / least))
         self._per_unit = np.interp(_SIZES, sizes, least)
         self.brief_work = self.most_within(_BRIEF)
-        # The first runs of a shape are slow in most engines, so a size that has few times is tried again sooner.
+        # A size that has few times is tried again sooner.
         ages = (self._spent - last_runs) / (least * 2 ** (sizes / _STEPS)) * (_REMEMBERED / counts) ** 3
         hoped = np.interp(_SIZES, sizes, least * _AGING ** np.minimum(ages, _OLDEST))
         untried = np.abs(_SIZES[:, None] - sizes).min(1) >= _STEPS
