@@ -22,7 +22,7 @@ from nnservice.errors import Error
 from nnservice.numerics.elements import Array, ElementType, decode
 
 _MAX_IDLE = 16
-_QUICK_NS, _POLLS = 50_000, 3  # a lone run that was this quick is polled for, in this many turns of the loop
+_QUICK_NS, _POLLS = 150_000, 3  # a lone run that was this quick is polled for, in this many turns of the loop
 _MAX_IN_FLIGHT = 128
 _COST_OF_ONE_CALL = 2 << 20  # a call with more staged bytes counts as several, so 256 MB are in flight at most
 
