@@ -26,9 +26,19 @@ def compile_source(source: Source, options: Options) -> tuple[Any, Traits]:
         settings = config(options, serial)
         if device(options) == "CPU" and saturates():
             settings["LP_TRANSFORMS_MODE"] = "NO"  # quantised operations are then computed in float32
+        if device(options) == "CPU" and _may_have_attention(model):
+            settings["SNIPPETS_MODE"] = "DISABLE"
         return core().compile_model(model, device(options), settings), traits
     except Exception as error:
         raise explain(error, Unsupported, "OpenVINO cannot compile the model") from None
+
+
+def _may_have_attention(model: Model) -> bool:
+    """Snippets, OpenVINO's generator of fused kernels, is wrong if keys and values are transposed and queries are not.
+
+    Transformers are as fast without it. Other models keep it: it halves the time of arithmetic on a large image.
+    """
+    return any(node.get_type_name() in ("Softmax", "ScaledDotProductAttention") for node in graph.walk(model))
 
 
 def _corrected(source: Source, serial: bool) -> tuple[Model, Traits]:

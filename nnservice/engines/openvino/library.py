@@ -67,9 +67,6 @@ def config(options: Options, serial: bool) -> dict[str, Any]:
         # stream it runs on the calling thread just the same, and reports them.
         "NUM_STREAMS": str(streams if streams * options.threads > 1 else 0),
         "INFERENCE_NUM_THREADS": streams * options.threads,
-        # Its generator of fused kernels is wrong for attention whose keys and values are transposed into heads, and
-        # whose queries are not. MiniLM is no slower without it, and ResNet-50 and MobileNetV2 do not use it.
-        "SNIPPETS_MODE": "DISABLE",
         "CPU_RUNTIME_CACHE_CAPACITY": str(_KERNELS_KEPT),
         "ENABLE_HYPER_THREADING": True,
         "ENABLE_CPU_PINNING": False,  # the cores are shared
