@@ -85,7 +85,8 @@ def test_a_worker_reaches_nothing_but_its_scratch_folder(probed, targets, scratc
 def test_a_worker_cannot_read_anothers_scratch_folder_or_memory(probed, targets, scratch_root):
     daemon = probed()
     with Client(daemon.target) as client:
-        other = daemon.worker_of(client.prepare(graphs.add()))
+        model = client.prepare(graphs.add())
+        other = daemon.worker_of(model)
         [folder] = scratch_root.iterdir()
         (folder / "file").write_text("another model's")
         theirs = {"secret": str(folder / "file"), "folder": str(folder), "pid": other}
@@ -112,7 +113,8 @@ def test_where_one_mechanism_is_missing_the_other_is_used_and_the_gap_is_told(
 def test_a_worker_inherits_no_secret_and_no_descriptor_of_the_daemon(start_daemon):
     daemon = start_daemon(env={"NNSERVICE_TOKEN": "hunter2", "CLOUD_KEY": "hunter2", "OMP_NUM_THREADS": "1"})
     with Client(daemon.target) as client:
-        worker = psutil.Process(daemon.worker_of(client.prepare(graphs.add())))
+        model = client.prepare(graphs.add())
+        worker = psutil.Process(daemon.worker_of(model))
         assert "hunter2" not in worker.environ().values()
         assert worker.environ()["OMP_NUM_THREADS"] == "1"
         held = [os.readlink(path) for path in Path(f"/proc/{worker.pid}/fd").iterdir()]
