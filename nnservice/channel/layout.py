@@ -80,6 +80,19 @@ class Layout:
         self.reply = reply
         return True
 
+    def check_outputs(self) -> None:
+        """After `accept`, raise unless the result has every output, and each staged one has the bytes of its shape."""
+        outputs = zip(self._wanted, self.outputs, self.result.outputs, strict=False)
+        if len(self.outputs) != len(self._wanted) or any(
+            memory is not None
+            and wanted.type is not ElementType.STRING
+            and not self.insufficient
+            and wanted.type.nbytes(output.shape) != len(memory)
+            for wanted, memory, output in outputs
+        ):
+            self.reply = b""
+            raise Error("the worker's reply does not fit the request")
+
     def expect(self, result: pb.Result) -> None:
         """Show the outputs as `result` describes them."""
         self.reply = b""

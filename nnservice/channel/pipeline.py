@@ -231,6 +231,8 @@ class Pipeline:
         job._kept_by = None
         try:
             complete = job.layout.accept(reply)
+            if complete and not job.options.bind_only:
+                job.layout.check_outputs()
         except (Error, DecodeError) as error:
             self._finish(job, error if isinstance(error, Error) else Error("the worker's reply is damaged"))
             return

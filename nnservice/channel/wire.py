@@ -85,7 +85,7 @@ class Argument(NamedTuple):
     shape: Shape = ()
     length: int = 0
     pool: int = STAGED
-    """A pool's or buffer's id, OMITTED, or STAGED to have a lane find it a place."""
+    """A pool's or buffer's id, OMITTED, or STAGED to be given a place in staging memory."""
     offset: int = 0
     rounding: Rounding | None = None
     spills: bool = False

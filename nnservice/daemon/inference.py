@@ -20,7 +20,15 @@ from nnservice.daemon.quota import Limits
 from nnservice.daemon.request import InferenceRequest
 from nnservice.daemon.request_log import RequestLog
 from nnservice.daemon.shortage import shortage_or
-from nnservice.errors import Cancelled, InvalidArgument, MissedDeadline, NotFound, ResourceExhausted, Unavailable
+from nnservice.errors import (
+    Cancelled,
+    InvalidArgument,
+    MissedDeadline,
+    NotFound,
+    ResourceExhausted,
+    Unavailable,
+    UnknownModel,
+)
 from nnservice.numerics.elements import Bytes
 
 _LARGEST_SORT = 8 << 10  # bytes of scores that may be ranked on the event loop
@@ -180,11 +188,17 @@ class Inference:
     def _retry_or_fail(self, request: InferenceRequest, error: Exception) -> None:
         """This is the one place where a request follows a model, or a region, that was replaced under it."""
         self._attribute(request, 0)
-        if isinstance(error, NotFound) and request.plan.outdated and not (request.streamed or request.cancelled):
-            self._send(request)
-        else:
-            self._requests.give_back(request.weight, request.caller.user)
-            self.report_failure(request, error)
+        if isinstance(error, NotFound) and request.plan.outdated:
+            if not (request.streamed or request.cancelled):
+                self._send(request)
+                return
+            # The error itself would speak of the relay's lease and pool ids, which the caller never saw.
+            if request.plan.target.retired:
+                error = UnknownModel("the model was released or replaced before the request could run")
+            else:
+                error = NotFound("a pool or buffer was released before the request that names it could run")
+        self._requests.give_back(request.weight, request.caller.user)
+        self.report_failure(request, error)
 
     def report_failure(self, request: InferenceRequest, error: Exception) -> None:
         elapsed, error = monotonic() - request.began, shortage_or(error)

@@ -17,7 +17,7 @@ class Quota:
     def __init__(self, limit: int, what: str, flag: str, users: set[str] | None = None) -> None:
         """`users` are the authenticated users that the daemon knows of. Its quotas share the set, and add to it."""
         self.limit, self.used = limit, 0
-        self._what, self._flag = what, flag
+        self._what, self._flag = what, f" (--{flag})" if flag else ""
         self._users = set[str]() if users is None else users
         self._by_user = defaultdict[str, int](int)
         self._lock = threading.Lock()
@@ -26,7 +26,7 @@ class Quota:
         with self._lock:
             if self.used + amount > self.limit:
                 raise ResourceExhausted(
-                    f"{self.used + amount} {self._what} would pass the limit of {self.limit} (--{self._flag})"
+                    f"{self.used + amount} {self._what} would pass the limit of {self.limit}{self._flag}"
                 )
             if user and user != ANONYMOUS:
                 self._check_share(amount, user, self.limit - self.used)
@@ -54,7 +54,7 @@ class Quota:
         if held + amount > share:
             raise ResourceExhausted(
                 f"{held + amount} {self._what} would pass this user's share, which is now {share} "
-                f"of the limit of {self.limit} (--{self._flag})"
+                f"of the limit of {self.limit}{self._flag}"
             )
 
 

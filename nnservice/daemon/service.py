@@ -5,6 +5,7 @@ Everything here runs on one event loop. Each method takes the `Caller`, and chec
 
 import asyncio
 import contextlib
+import functools
 import os
 import socket
 import threading
@@ -57,7 +58,7 @@ class InferenceService:
         self.supervisor = Supervisor(settings, self)
         self._leases = Leases(settings, self.limits.leases)
         self._pools = PoolTable(settings, self.limits, self._forget_pool)
-        self._bursts = Bursts()
+        self._bursts = Bursts(self.limits.users)
         self._models = ModelTable(settings, self.supervisor, self.limits, self._forget_model)
         self._log = RequestLog(settings.slow_request)
         resources = Resources(settings, self.limits, self._pools, self.make_room)
@@ -142,8 +143,7 @@ class InferenceService:
 
     def make_room(self, size: int) -> None:
         """Call it before adding `size` bytes to a source."""
-        if self.limits.memory.used + size > self.limits.memory.limit:
-            self._free_memory()
+        self._free_memory_for(size)
         self._models.make_room(size)
 
     async def prepare(self, caller: Caller, pieces: AsyncIterator[pb.PrepareRequest]) -> pb.ModelInfo:
@@ -221,7 +221,8 @@ class InferenceService:
     async def allocate_buffer(self, caller: Caller, request: pb.AllocateRequest) -> pb.BufferInfo:
         with self.admit(caller):
             lease = self._leases.require(caller)
-            return await buffers.allocate(self._pools, lambda name: self.find_model(caller, name), lease, request)
+            find_model = functools.partial(self.find_model, caller)
+            return await buffers.allocate(self._pools, find_model, self._free_memory_for, lease, request)
 
     async def write_buffer(self, caller: Caller, buffer: int, chunks: AsyncIterable[Bytes]) -> None:
         with self.admit(caller):
@@ -370,6 +371,10 @@ class InferenceService:
 
     def _forget_model(self, model: Prepared) -> None:
         self._planner.forget(model)
+
+    def _free_memory_for(self, size: int) -> None:
+        if self.limits.memory.used + size > self.limits.memory.limit:
+            self._free_memory()
 
     def _free_memory(self) -> None:
         """Staging memory that is only waiting for the next request gives way to what is needed now."""

@@ -15,13 +15,17 @@ import pytest
 import tritonclient.grpc as triton
 
 from nnservice import Client, errors
+from nnservice.channel import worker_stats
+from nnservice.channel.pipeline import Pipeline
 from nnservice.daemon.caller import Caller
 from nnservice.daemon.request import DescribedRequest, Description, Place, Tensor
 from nnservice.daemon.service import InferenceService
 from nnservice.daemon.settings import Settings
 from nnservice.edges.wire_format import as_field
+from nnservice.memory.pool import new_ashmem
 from nnservice.v1 import execution_pb2 as ex
 from nnservice.v1 import service_pb2 as pb
+from nnservice.v1 import side_pb2
 from tests import graphs
 from tests.daemons import eventually
 from tests.graphs import f32
@@ -172,6 +176,74 @@ def test_one_user_cannot_take_all_the_memory_with_inputs_that_never_come():
             assert await run(service, Caller("token:other"), model, np.zeros(1 << 19, np.float32))
             for task in announced:
                 task.cancel()
+
+    asyncio.run(main())
+
+
+def test_one_user_cannot_take_every_channel_to_a_model(monkeypatch):
+    monkeypatch.setattr(worker_stats, "MAX_BURSTS", 8)
+
+    async def main():
+        async with serving(graphs.add(1)) as (service, _, model):
+            service.limits.users.update(["uid:1", "uid:2"])
+            with contextlib.ExitStack() as channels:
+
+                def open_burst(user):
+                    caller = Caller(user, lease=service.open_lease(Caller(user)).token)
+                    channels.enter_context(service.open_burst(caller, side_pb2.OpenBurst(model=model))[1])
+
+                for _ in range(6):
+                    open_burst("uid:1")
+                with pytest.raises(errors.ResourceExhausted, match="7 channels to one model"):
+                    open_burst("uid:1")
+                open_burst("uid:2")
+                assert await run(service, Caller("uid:2"), model, f32(1)) == f32(2).tobytes()
+
+    asyncio.run(main())
+
+
+def test_idle_staging_memory_gives_way_to_a_buffer():
+    async def main():
+        async with serving(graphs.add(1), max_memory=3 << 20) as (service, caller, model):
+            await run(service, caller, model, np.zeros(1 << 18, np.float32))
+            asked = pb.AllocateRequest(roles=[{"model": model, "name": "x"}], shape=[1 << 19])
+            assert (await service.allocate_buffer(caller, asked)).shape == [1 << 19]
+
+    asyncio.run(main())
+
+
+def test_a_pool_released_under_a_streamed_request_is_not_named_by_an_id_of_the_daemons():
+    async def main():
+        async with serving(graphs.add(1)) as (service, caller, model):
+            with new_ashmem(4) as fd:
+                pool = await service.register_pool(caller, pb.Pool(kind="ashmem", size=4), fd)
+
+            async def chunks():
+                service.release_pool(caller, pool)
+                yield bytes(4)
+
+            asked = Description(model, [Tensor("x", None, (1,), 4)], [Tensor("y", length=4, place=Place(pool))])
+            request = DescribedRequest(caller, asked, [chunks()])
+            request.streamed = True
+            with pytest.raises(errors.NotFound, match=r"^a pool or buffer was released\D*$"):
+                async with request.answered(service.infer):
+                    pass
+
+    asyncio.run(main())
+
+
+def test_a_reply_that_does_not_fit_its_request_fails_that_request_alone(monkeypatch):
+    lies = [ex.Result(), *(ex.Result(outputs=[{"shape": [1 << 40], "length": length}]) for length in (4, 1 << 20))]
+    settle = Pipeline._settle
+
+    async def main():
+        async with serving(graphs.add(1)) as (service, caller, model):
+            for lie in map(ex.Result.SerializeToString, lies):
+                with monkeypatch.context() as patch, pytest.raises(errors.Error, match="does not fit the request"):
+                    patch.setattr(Pipeline, "_settle", lambda *arguments, lie=lie: settle(*arguments[:-1], lie))
+                    await run(service, caller, model, f32(1))
+            assert await run(service, caller, model, f32(1)) == f32(2).tobytes()
+            assert service.limits.requests.used == 0
 
     asyncio.run(main())
 

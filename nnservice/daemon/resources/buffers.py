@@ -18,7 +18,11 @@ _MAX_ROLES = 256
 
 
 async def allocate(
-    pools: PoolTable, find_model: Callable[[str], Prepared], lease: Lease, request: pb.AllocateRequest
+    pools: PoolTable,
+    find_model: Callable[[str], Prepared],
+    make_room: Callable[[int], None],
+    lease: Lease,
+    request: pb.AllocateRequest,
 ) -> pb.BufferInfo:
     if not 0 < len(request.roles) <= _MAX_ROLES:
         raise InvalidArgument(f"a buffer needs 1 to {_MAX_ROLES} roles, but has {len(request.roles)}")
@@ -41,7 +45,8 @@ async def allocate(
         if not spec.admits(shape):
             raise InvalidArgument(f"the buffer has shape {list(shape)}, but {spec.name!r} is {spec}")
 
-    entry = await pools.allocate(lease, BUFFER_HEADER + first.type.nbytes(shape))
+    make_room(size := BUFFER_HEADER + first.type.nbytes(shape))
+    entry = await pools.allocate(lease, size)
     entry.buffer = pb.BufferInfo(id=entry.spec.id, type=first.pack().type, shape=shape)
     entry.roles = tuple(request.roles)
     return entry.buffer

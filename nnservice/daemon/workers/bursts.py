@@ -7,11 +7,13 @@ import itertools
 import secrets
 import socket
 from time import monotonic
+from weakref import WeakKeyDictionary
 
-from nnservice.channel import packets
+from nnservice.channel import packets, worker_stats
 from nnservice.channel.wire import pack_error
 from nnservice.daemon.background import spawn
 from nnservice.daemon.models.prepared import Prepared
+from nnservice.daemon.quota import Charge, Quota
 from nnservice.daemon.resources.leases import Lease, nice_of
 from nnservice.daemon.workers.process import Death, Worker
 from nnservice.errors import Error, NotFound, Unavailable
@@ -28,12 +30,15 @@ class Burst:
     """What the worker was told of it."""
     lease: Lease
     priority: int
+    charge: Charge
     worker: Worker | None = None
     closed: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
 
 
 class Bursts:
-    def __init__(self) -> None:
+    def __init__(self, users: set[str]) -> None:
+        """`users` share the channels that each model's worker takes, as they share the daemon's limits."""
+        self._users, self._by_model = users, WeakKeyDictionary[Prepared, Quota]()
         self._ids = itertools.count(secrets.randbits(60) + 1)  # so that none is mistaken for an earlier daemon's
         self._open: dict[int, Burst] = {}
         self._verdicts: dict[tuple[int, int], Error] = {}
@@ -47,8 +52,10 @@ class Bursts:
         """The caller's end, at once. Its first packet comes when a worker has the other end, or none can."""
         nice = nice_of(lease, asked.priority)
         spec = pb.Burst(id=next(self._ids), lease=lease.key, nice=nice, relayed=relayed, pipelined=asked.pipelined)
-        lease.bursts.take()
-        self._open[spec.id] = burst = Burst(spec, lease, asked.priority)
+        if model not in self._by_model:
+            self._by_model[model] = Quota(worker_stats.MAX_BURSTS, "channels to one model", "", self._users)
+        charge = Charge(lease.user, (lease.bursts, 1), (self._by_model[model], 1))
+        self._open[spec.id] = burst = Burst(spec, lease, asked.priority, charge)
         try:
             ours, theirs = packets.pair()
         except OSError:
@@ -94,7 +101,7 @@ class Bursts:
 
     def _close(self, burst: Burst) -> None:
         del self._open[burst.spec.id]
-        burst.lease.bursts.give_back()
+        burst.charge.refund()
         burst.closed.set()
 
     async def _connect(self, burst: Burst, model: Prepared, channel: socket.socket, previous: int) -> None:
