@@ -39,14 +39,9 @@ def _grpc(address: str, method: str, message, least_reply: int, scheme: str = "h
     return Target(f"{scheme}://{address}/{method}", struct.pack(">BI", 0, len(body)) + body, headers, least_reply)
 
 
-def model_infer(
-    address: str, model: str, x: np.ndarray, reply: int, id_: str = "", scheme: str = "http", sequence: int = 0
-) -> Target:
+def model_infer(address: str, model: str, x: np.ndarray, reply: int, id_: str = "", scheme: str = "http") -> Target:
     inputs = [{"name": "x", "datatype": "FP32", "shape": x.shape}]
     request = service_pb2.ModelInferRequest(model_name=model, id=id_, inputs=inputs, raw_input_contents=[x.tobytes()])
-    if sequence:  # with the flags too, as Triton's client sends them
-        request.parameters["sequence_id"].int64_param = sequence
-        request.parameters["sequence_start"].bool_param = request.parameters["sequence_end"].bool_param = False
     return _grpc(address, "inference.GRPCInferenceService/ModelInfer", request, reply, scheme)
 
 

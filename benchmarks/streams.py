@@ -1,7 +1,7 @@
 """Streams against ONNX Runtime in process, and sequences against Triton: `python -m benchmarks.streams [WORK...]`.
 
-It needs distilgpt2.onnx and silero_vad.onnx in .testbeds/models, which `make bench-setup` makes. Sequences need h2load,
-and TRITONSERVER set to a server that has the C++ ONNX Runtime backend.
+It needs distilgpt2.onnx and silero_vad.onnx in .testbeds/models, which `make bench-setup` makes. Sequences need
+TRITONSERVER set to a server that has the C++ ONNX Runtime backend.
 """
 
 import argparse
@@ -12,17 +12,16 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx.parser
 import psutil
-from tritonclient.grpc import InferInput
-from tritonclient.utils import InferenceServerException
+from tritonclient.grpc import InferInput, service_pb2
 
-from benchmarks import bare, h2load
+from benchmarks import bare, multiplex
 from benchmarks.batching import CORES, VAD, chunk
 from benchmarks.report import table
 from benchmarks.servers import Daemon, Server, Triton
@@ -144,11 +143,13 @@ def voices(daemon: Daemon) -> Rows:
             }
 
 
-CELL = """<ir_version: 9, opset_import: ["": 19]> cell (float[N, 64] x, float[N, 64] h) => (float[N, 64] y, float[N, 64] g)
+CELL = """<ir_version: 9, opset_import: ["": 19]>
+cell (float[N, 64] x, float[N, 64] h) => (float[N, 64] y, float[N, 64] g)
 { a = MatMul(h, w)  b = Add(a, x)  g = Tanh(b)  y = MatMul(g, w) }"""
 CONFIG = """backend: "onnxruntime" max_batch_size: 32
 input {{ name: "x" data_type: TYPE_FP32 dims: 64 }} output {{ name: "y" data_type: TYPE_FP32 dims: 64 }}
-parameters {{ key: "intra_op_thread_count" value {{ string_value: "1" }} }} instance_group {{ count: {} kind: KIND_CPU }}
+parameters {{ key: "intra_op_thread_count" value {{ string_value: "1" }} }}
+instance_group {{ count: {} kind: KIND_CPU }}
 sequence_batching {{ {} max_sequence_idle_microseconds: 600000000
   state {{ input_name: "h" output_name: "g" data_type: TYPE_FP32 dims: 64
     initial_state {{ name: "zeros" data_type: TYPE_FP32 dims: 64 zero_data: true }} }} }}"""
@@ -156,8 +157,8 @@ sequence_batching {{ {} max_sequence_idle_microseconds: 600000000
 TRITON_SETTINGS = list(itertools.product((1, 2), ("direct {}", "oldest { max_candidate_sequences: 32 }")))
 
 
-def serve_cell(server: Server, name: str, config: str) -> Callable[[int, int], float]:
-    """Returns a turn: it starts so many sequences, checks their answers, and keeps so many steps in flight."""
+def serve_cell(server: Server, name: str, config: str) -> Callable[[int], float]:
+    """Returns a turn: it starts so many sequences, checks their answers, and keeps a step of each in flight."""
     rng, model, ids = np.random.default_rng(0), onnx.parser.parse_model(CELL), itertools.count(1)
     w, x = rng.normal(0, 0.1, (64, 64)).astype(np.float32), rng.standard_normal((1, 64), np.float32)
     model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
@@ -167,17 +168,20 @@ def serve_cell(server: Server, name: str, config: str) -> Callable[[int, int], f
     server.client.load_model(name)
     given = [InferInput("x", x.shape, "FP32").set_data_from_numpy(x)]
 
-    def turn(count: int, flight: int) -> float:
-        started = list(itertools.islice(ids, count))
+    def turn(count: int) -> float:
+        started, messages = list(itertools.islice(ids, count)), []
         for id_ in started:
             server.client.infer(name, given, sequence_id=id_, sequence_start=True)
             y = server.client.infer(name, given, sequence_id=id_).as_numpy("y")
             np.testing.assert_allclose(y, np.tanh(np.tanh(x) @ w + x) @ w, atol=1e-5)
-        targets = [h2load.model_infer(server.address, name, x, x.nbytes, sequence=id_) for id_ in started]
-        rate = h2load.load(targets, flight, 0.5).rate
+            request = service_pb2.ModelInferRequest(model_name=name, raw_input_contents=[x.tobytes()])
+            request.inputs.add(name="x", datatype="FP32", shape=x.shape)
+            request.parameters["sequence_id"].int64_param = id_
+            request.parameters["sequence_start"].bool_param = request.parameters["sequence_end"].bool_param = False
+            messages.append(request.SerializeToString())
+        rate = multiplex.rate(server.port, "/inference.GRPCInferenceService/ModelInfer", messages, x.nbytes, 0.4)
         for id_ in started:
-            with suppress(InferenceServerException):  # Triton ends a sequence whose request was cancelled
-                server.client.infer(name, given, sequence_id=id_, sequence_end=True)
+            server.client.infer(name, given, sequence_id=id_, sequence_end=True)
         return rate
 
     return turn
@@ -187,12 +191,11 @@ def sequences(daemon: Daemon) -> Rows:
     with closing(Triton(daemon.home / "triton")) as triton:
         cells = [serve_cell(daemon, "cell", CONFIG.format(1, ""))]
         cells += [serve_cell(triton, f"cell{n}", CONFIG.format(*each)) for n, each in enumerate(TRITON_SETTINGS)]
-        for count, flight in (16, 32), (1, 1):
-            turns = {str(n): functools.partial(cell, count, flight) for n, cell in enumerate(cells)}
+        for count in 32, 1:
+            turns = {str(n): functools.partial(cell, count) for n, cell in enumerate(cells)}
             ours, *theirs = in_turns(turns, rounds=3 if count > 1 else 1).values()
             yield {
                 "Sequences of a small cell": str(count),
-                "In flight": str(flight),
                 "nnservice, steps/s": f"{ours:,.0f}",
                 "Triton": f"{max(theirs):,.0f}",
                 "Ratio": f"{ours / max(theirs):.2f}x",

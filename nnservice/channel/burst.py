@@ -10,7 +10,7 @@ from nnservice.channel.doorbell import RING, STATE
 from nnservice.channel.layout import Layout
 from nnservice.channel.options import DEFAULT_OPTIONS, RunOptions
 from nnservice.channel.plans import RequestPlan
-from nnservice.channel.receiver import Receiver
+from nnservice.channel.receiver import LONGEST_POLL, Receiver
 from nnservice.channel.staging import Block, NeedsPool, Staging
 from nnservice.errors import Cancelled, WorkerLost
 from nnservice.v1 import execution_pb2 as pb
@@ -36,8 +36,8 @@ class Link(Protocol):
 class BurstClient:
     """It survives its worker: a channel that closes is replaced, and the request is repeated."""
 
-    def __init__(self, link: Link, polls: bool) -> None:
-        self._link, self._polls = link, polls
+    def __init__(self, link: Link, polls: bool, longest_poll: int = LONGEST_POLL) -> None:
+        self._link, self._polls, self._longest_poll = link, polls, longest_poll
         self._channel: socket.socket | None = None
         self._burst = 0
         self._bell: memoryview | None = None
@@ -75,6 +75,7 @@ class BurstClient:
 
     def attach(self, channel: socket.socket, burst: int) -> None:
         self._receiver = Receiver(channel, self._polls)
+        self._receiver.longest = self._longest_poll
         if self._polls and doorbell.USABLE:
             with contextlib.suppress(NeedsPool):  # then the tensors are large, and a packet costs little beside them
                 self._bell_block = block = self._link.staging.take(doorbell.SIZE)

@@ -17,7 +17,7 @@ from nnservice.channel.packets import MAX_PACKET
 
 # Times are nanoseconds.
 _SHORTEST_POLL = 60_000
-_LONGEST_POLL = 600_000  # past this, waking up is a small part of the wait
+LONGEST_POLL = 600_000  # past this, waking up is a small part of the wait
 _LONGEST_SPIN = 240_000  # without yielding; this is the window after a wait of 90 microseconds
 _USELESS_POLL = 5_000
 _WORD_READS = range(300)  # between system calls: some 10 microseconds
@@ -45,6 +45,9 @@ class _Backoff:
 
 class Poller:
     """Decides how long to poll, from how long the last waits were."""
+
+    longest = LONGEST_POLL
+    """Waits that last longer are slept through."""
 
     def __init__(self, ready: Callable[[int], list[tuple[int, int]]], polls: bool, may_migrate: bool = False) -> None:
         """`ready` is the `poll` method of a poll or epoll object.
@@ -102,13 +105,13 @@ class Poller:
         now = monotonic_ns()
         # A packet that comes just after we give up, time and again, is from a peer that needed our core to send it.
         if now - self._gave_up < _JUST_AFTER:
-            if now - self._just_missed < 4 * _LONGEST_POLL:
+            if now - self._just_missed < 4 * LONGEST_POLL:
                 self._no_polling.pause(now)
                 if self._may_migrate and now < self._no_yielding.until:
                     change_core()
             self._just_missed = now
-        if (waited := now - self._since) < _LONGEST_POLL:
-            self._window = min(_SHORTEST_POLL + 2 * waited, _LONGEST_POLL)
+        if (waited := now - self._since) < self.longest:
+            self._window = min(_SHORTEST_POLL + 2 * waited, self.longest)
         else:
             self._window //= 2
 

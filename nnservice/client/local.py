@@ -11,6 +11,7 @@ from nnservice.channel.layout import Layout
 from nnservice.channel.options import RunOptions
 from nnservice.channel.pipeline import Job, Pipeline
 from nnservice.channel.plans import LARGEST_KEPT
+from nnservice.channel.receiver import LONGEST_POLL
 from nnservice.channel.staging import NeedsPool
 from nnservice.client import background, loans
 from nnservice.client.arguments import Plan, Request
@@ -65,6 +66,8 @@ class LoopPipeline(Pipeline):
 
 
 class LocalRunner(Runner):
+    longest_poll = LONGEST_POLL
+
     def __init__(self, ref: ModelRef, durable: bool = False) -> None:
         super().__init__(ref, durable)
         self.link = WorkerLink(self)
@@ -157,7 +160,7 @@ class LocalRunner(Runner):
         try:
             return self._idle.pop()
         except IndexError:
-            return BurstClient(self.link, self.link.polls)
+            return BurstClient(self.link, self.link.polls, self.longest_poll)
 
     def give_back(self, burst: BurstClient) -> None:
         self._idle.append(burst)

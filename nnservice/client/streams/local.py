@@ -33,6 +33,8 @@ T = TypeVar("T")
 class _StepRunner(LocalRunner):
     """It ends with the lease under which its streams were opened."""
 
+    longest_poll = 60_000  # ns. Streams run for hours, and polling through a longer step would double its cost.
+
     def __init__(self, ref: ModelRef) -> None:
         super().__init__(ref)
         self._token = self.connection.token

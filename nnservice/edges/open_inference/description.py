@@ -7,7 +7,6 @@ from nnservice.edges.open_inference.protocol import element_of, parameter
 from nnservice.errors import InvalidArgument
 
 REGION, _SIZE, _OFFSET = "shared_memory_region", "shared_memory_byte_size", "shared_memory_offset"
-_SEQUENCE_FLAGS = ("sequence_start", "sequence_end")
 _LONGEST_SEQUENCE_ID = 128  # as in Triton
 
 
@@ -36,20 +35,25 @@ def take_sequence(request: Any) -> tuple[int | str, bool, bool] | None:
     parameters = request.parameters
     if "sequence_id" not in parameters:
         return None
-    id_: int | str = parameters["sequence_id"].int64_param
-    if id_ <= 0:  # type: ignore[operator]
-        is_text = parameters["sequence_id"].HasField("string_param")
-        id_ = (
-            parameter(request, "sequence_id", "", "the request")
-            if is_text
-            else parameter(request, "sequence_id", 0, "the request")
-        )
-        if isinstance(id_, str) and len(id_.encode()) > _LONGEST_SEQUENCE_ID:
-            raise InvalidArgument(f"a sequence_id may have {_LONGEST_SEQUENCE_ID} bytes")
-    start, end = (parameter(request, key, False, "the request") for key in _SEQUENCE_FLAGS)
-    for key in "sequence_id", *_SEQUENCE_FLAGS:
-        parameters.pop(key, None)
-    return (id_, start, end) if id_ else None
+    if (id_ := parameters["sequence_id"].int64_param) <= 0:
+        id_ = _unusual_id(request)
+    flags = []
+    for key in "sequence_start", "sequence_end":
+        flag = parameters[key]  # which adds an empty one if there is none
+        if not flag.HasField("bool_param") and flag.ByteSize():
+            parameter(request, key, False, "the request")  # raises
+        flags.append(flag.bool_param)
+        del parameters[key]
+    del parameters["sequence_id"]
+    return (id_, flags[0], flags[1]) if id_ else None
+
+
+def _unusual_id(request: Any) -> int | str:
+    if not request.parameters["sequence_id"].HasField("string_param"):
+        return parameter(request, "sequence_id", 0, "the request")
+    if len((text := parameter(request, "sequence_id", "", "the request")).encode()) > _LONGEST_SEQUENCE_ID:
+        raise InvalidArgument(f"a sequence_id may have {_LONGEST_SEQUENCE_ID} bytes")
+    return text
 
 
 def _input(given: Any, length: int) -> Tensor:
