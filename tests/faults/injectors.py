@@ -26,7 +26,8 @@ from tests.daemons import Daemon, eventually
 from tests.graphs import FOREVER, f32
 from tests.wire import SERVICE, Side, at
 
-MODELS = {"add": graphs.add(), "count": graphs.count()}
+WIDTH = 256
+MODELS = {"add": graphs.add(), "count": graphs.count(), "history": graphs.history(WIDTH)}
 """The faulty clients use the same models as the good ones, and so share their workers."""
 
 
@@ -191,6 +192,8 @@ def send_damaged_calls(scene):
             "ExecuteStream": pb.StreamRequest(execute=execute),
             "RegisterPool": pb.RegisterPoolRequest(pool={"size": 1}, path="a"),
             "AllocateBuffer": pb.AllocateRequest(roles=[{"model": model, "name": "x"}], shape=[2]),
+            "OpenStream": pb.ModelId(id=model),
+            "WriteState": pb.StateChunk(stream="a", name="x", shape=[1], data=b"1234"),
             "CopyToBuffer": pb.BufferChunk(id=pool, data=b"1234"),
             "PrepareModel": pb.PrepareRequest(options={"threads": 1}, location={"pool": pool, "length": 9}),
             "PrepareModelFromCache": pb.PrepareFromCacheRequest(cache_token=bytes(32)),
@@ -212,6 +215,17 @@ def abandon_fenced_execution(scene):
     os.close(never)
 
 
+def abandon_streams(scene):
+    """Full of values that would spoil the sum of any stream that saw them, and one of them in mid-step."""
+    with Client(scene.rng.choice([scene.daemon.target, scene.daemon.tcp_target])) as client:
+        model, poison = client.prepare(MODELS["history"], state="auto"), np.full((1, 100, WIDTH), np.nan)
+        streams = [model.stream({"past_key_values.0.key": poison[:, :count]}) for count in (1, 70, 100)]
+        for stream in streams:
+            stream.run([0, poison])
+        with pytest.raises(errors.MissedDeadline):
+            stream.run([FOREVER, poison], timeout=0.01)
+
+
 WEIGHTS = {  # the slow ones come less often
     kill_worker: 20,
     crash_worker: 10,
@@ -229,4 +243,5 @@ WEIGHTS = {  # the slow ones come less often
     send_damaged_packets: 4,
     send_damaged_calls: 5,
     abandon_fenced_execution: 4,
+    abandon_streams: 4,
 }

@@ -13,9 +13,9 @@ from random import Random
 
 import numpy as np
 
-from nnservice import Client
+from nnservice import Client, errors
 from tests.daemons import Daemon, eventually
-from tests.faults.injectors import MODELS, WEIGHTS, Scene
+from tests.faults.injectors import MODELS, WEIGHTS, WIDTH, Scene
 
 FLAGS = ["--hang-timeout", 2, "--cores", 2]
 
@@ -51,6 +51,27 @@ def on_pools(client, rng):
         yield np.array_equal(y.array, x.array + 1)
 
 
+def by_streams(client, rng):
+    """A cache that grows past being copied, with forks and missed deadlines. Only a daemon's end may lose it."""
+    model, name = client.prepare(MODELS["history"], state="auto"), "past_key_values.0.key"
+    while True:
+        daemon = client.status().pid
+        try:
+            stream, kept = model.stream(), []
+            while len(kept) < 300:
+                new = rng.integers(0, 100, rng.choice([1, 1, 1, 40])).tolist()
+                x, timeout = np.repeat(new, WIDTH).reshape(1, -1, WIDTH), rng.choice([None, 10 ** rng.uniform(-4, -2)])
+                with contextlib.suppress(errors.MissedDeadline):
+                    y = stream.run([rng.integers(0, 200), x], timeout=timeout)["y"]
+                    kept += new
+                    yield (y == sum(kept)).all()
+                if rng.random() < 0.05:
+                    stream = stream.fork()
+            yield stream.state()[name][0, :, -1].tolist() == kept
+        except errors.LeaseLost:
+            assert client.status().pid != daemon, "a stream was lost, though its daemon lives"
+
+
 class GoodClient(threading.Thread):
     def __init__(self, target, work, seed):
         super().__init__(name=f"{work.__name__} on {target}", daemon=True)
@@ -83,6 +104,7 @@ def soak(daemon, faults, executions, seed):
     """How many right answers there were."""
     scene = Scene(daemon, Random(seed))
     plans = [(daemon.target, work) for work in (by_run, by_bind, with_deadlines, on_pools)]
+    plans += [(target, by_streams) for target in (daemon.target, daemon.tcp_target)]
     clients = [GoodClient(*plan, [seed, n]) for n, plan in enumerate([*plans, (daemon.tcp_target, by_run)])]
     try:
         await_progress(clients, "the start")
@@ -103,6 +125,7 @@ def soak(daemon, faults, executions, seed):
     for client in clients:
         client.join()
     eventually(lambda: not (s := daemon.status()).leases + s.pools + s.buffers + s.bursts + s.workers + len(s.models))
+    assert not (status := daemon.status()).streams + status.state_bytes
     pid = daemon.process.pid
     with contextlib.suppress(FileNotFoundError):  # a descriptor may close while we look
         kept = [os.readlink(f"/proc/{pid}/fd/{fd}") for fd in os.listdir(f"/proc/{pid}/fd")]

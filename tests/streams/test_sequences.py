@@ -43,7 +43,9 @@ def config(dims=2, out=None, idle=60.0, initial=None, controls=(), state=True, y
 
 def make_repository(folder):
     save(folder, "sum", config(), {1: SUM})
+    warm = {"name": "w", "batch_size": 1, "inputs": {"x": {"data_type": "TYPE_FP32", "dims": [2], "zero_data": True}}}
     save(folder, "brief", config(idle=0.3), {1: SUM})
+    save(folder, "warmed", config() | {"model_warmup": [warm]}, {1: SUM})
     for name, extent in ("list", 1), ("longer", 2):
         save(folder, name, config(-1, initial={"dims": [extent], "data_file": "first"}), {1: LIST})
         (folder / name / "initial_state").mkdir()

@@ -10,6 +10,7 @@ from nnservice.errors import InvalidArgument, InvalidModel
 from nnservice.model.signature import Signature, index_of
 from nnservice.numerics.elements import Array, ElementType, Shape, decode
 from nnservice.numerics.samples import generate
+from nnservice.state.pairs import zeros
 
 MAX_BYTES = 256 << 20
 
@@ -45,9 +46,11 @@ def configured(
             raise InvalidModel(f"input {name!r}: {error}") from None
         inner = declared[index].to_model(shape) if index in declared else shape
         arrays[signature.inputs[index].name] = np.broadcast_to(row, shape).reshape(inner)
-    for spec in signature.inputs:
+    for index, spec in enumerate(signature.inputs):
         if spec.name not in arrays and not spec.optional:
-            raise InvalidModel(f"input {spec.name!r} is missing")
+            if index in declared:
+                raise InvalidModel(f"input {spec.name!r} is missing")
+            arrays[spec.name] = zeros(spec.type, _smallest(spec.shape))  # a sequence's state or control input
     return arrays
 
 

@@ -32,28 +32,17 @@ def describe(request: Any, lengths: list[int]) -> Description:
 
 def take_sequence(request: Any) -> tuple[int | str, bool, bool] | None:
     """Remove the parameters of a sequence. Returns its id, and whether this starts it and ends it."""
-    parameters = request.parameters
+    parameters, where = request.parameters, "the request"
     if "sequence_id" not in parameters:
         return None
-    if (id_ := parameters["sequence_id"].int64_param) <= 0:
-        id_ = _unusual_id(request)
-    flags = []
-    for key in "sequence_start", "sequence_end":
-        flag = parameters[key]  # which adds an empty one if there is none
-        if not flag.HasField("bool_param") and flag.ByteSize():
-            parameter(request, key, False, "the request")  # raises
-        flags.append(flag.bool_param)
-        del parameters[key]
-    del parameters["sequence_id"]
-    return (id_, flags[0], flags[1]) if id_ else None
-
-
-def _unusual_id(request: Any) -> int | str:
-    if not request.parameters["sequence_id"].HasField("string_param"):
-        return parameter(request, "sequence_id", 0, "the request")
-    if len((text := parameter(request, "sequence_id", "", "the request")).encode()) > _LONGEST_SEQUENCE_ID:
+    is_text = parameters["sequence_id"].HasField("string_param")
+    id_ = parameter(request, "sequence_id", "", where) if is_text else parameter(request, "sequence_id", 0, where)
+    if len(str(id_).encode()) > _LONGEST_SEQUENCE_ID:
         raise InvalidArgument(f"a sequence_id may have {_LONGEST_SEQUENCE_ID} bytes")
-    return text
+    start, end = (parameter(request, key, False, where) for key in ("sequence_start", "sequence_end"))
+    for key in "sequence_id", "sequence_start", "sequence_end":
+        parameters.pop(key, None)
+    return (id_, start, end) if id_ else None
 
 
 def _input(given: Any, length: int) -> Tensor:

@@ -1,5 +1,6 @@
 """ModelInfer: from a message to an InferenceRequest, and from its outputs to a response."""
 
+import functools
 from typing import Any
 
 from nnservice.daemon.request import Description, InferenceRequest, SequenceStep
@@ -15,6 +16,7 @@ _parse = pb.ModelInferRequest.FromString
 _RAW_INPUT = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _RAW_OUTPUT = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _ID = pb.ModelInferResponse.ID_FIELD_NUMBER
+_MAX_REMEMBERED = 1024
 
 
 def parse_request(message: Bytes) -> tuple[Any, list[Bytes]]:
@@ -32,6 +34,15 @@ def parse_request(message: Bytes) -> tuple[Any, list[Bytes]]:
     return request, data
 
 
+def _split_sequence(header: bytes) -> tuple[bytes, SequenceStep | None]:
+    """A request without the parameters of its sequence, and those."""
+    sequence = take_sequence(request := _parse(header))
+    return request.SerializeToString(), sequence and SequenceStep(request.model_name, request.model_version, *sequence)
+
+
+_remembered_split = functools.lru_cache(8192)(_split_sequence)
+
+
 class GrpcRequest(InferenceRequest):
     message: Any
     """The ModelInferRequest, without its id and its tensors' bytes."""
@@ -42,14 +53,15 @@ class GrpcRequest(InferenceRequest):
         self.message = request
         if id_ := request.id:
             self.id, request.id = id_, ""
-        if request.parameters and (sequence := take_sequence(request)):
-            self.step_of = SequenceStep(request.model_name, request.model_version, *sequence)
         if not data:
             for tensor in request.inputs:
                 if REGION not in tensor.parameters:
                     data.append(raw_contents(tensor))
                     tensor.ClearField("contents")
-        self.key = (header := request.SerializeToString(), *map(len, data))
+        header = request.SerializeToString()
+        if b"sequence_id" in header:
+            header, self.step_of = (_remembered_split if len(header) <= _MAX_REMEMBERED else _split_sequence)(header)
+        self.key = (header, *map(len, data))
         self.key_size, self.data = len(header), data
 
     def header(self, name: bytes) -> bytes | None:
