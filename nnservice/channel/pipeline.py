@@ -158,7 +158,7 @@ class Pipeline:
 
     def _send_jobs(self, channel: _Channel) -> bool:
         """Send as many waiting jobs as fit in one packet."""
-        packet, ids, messages, size = pb.Executions(), list[int](), list[bytes](), 0
+        packet, ids, messages, size = pb.Executions(), [], [], 0
         for job in self._waiting:
             message = job.layout.message
             size += len(message) + _FRAMING

@@ -115,6 +115,7 @@ class Inference:
             plan = self.plans.get(key := (request.caller, request.key))
             if plan is None or plan.target.retired:
                 plan = self._make_plan(request)
+                plan.parsed = request.parsed
                 if plan.size <= request.largest_plan:
                     self.plans.add(key, plan, request.key_size)
             request.plan, request.target, deadline = plan, plan.target, request.deadline
@@ -124,7 +125,7 @@ class Inference:
             if plan.immediate and not request.streamed:
                 request.layout = layout = plan.take()
                 inputs = layout.inputs
-                for index, data in zip(plan.destinations, request.data, strict=True):
+                for index, data in zip(plan.destinations, request.data):  # noqa: B905 - planned for this many
                     inputs[index][:] = data  # type: ignore[index, assignment]
         except NeedsPool:
             pass

@@ -1,6 +1,7 @@
 """The daemon's one check of a request. What it decides is kept as a plan, for all requests that look the same."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,9 @@ def clear(outputs: list[memoryview | None]) -> None:
 
 
 class Plan(RequestPlan):
+    parsed: Any = None
+    """That of the request for which it was made."""
+
     def __init__(
         self,
         description: Description,

@@ -12,7 +12,7 @@ NOBODY = ""
 
 
 class Quota:
-    """Safe across threads. Once a daemon has several users, each may take three quarters of what the others leave."""
+    """Once a daemon has several users, each may take three quarters of what the others leave."""
 
     def __init__(self, limit: int, what: str, flag: str, users: set[str] | None = None) -> None:
         """`users` are the authenticated users that the daemon knows of. Its quotas share the set, and add to it."""
@@ -20,30 +20,20 @@ class Quota:
         self._what, self._flag = what, f" (--{flag})" if flag else ""
         self._users = set[str]() if users is None else users
         self._by_user = defaultdict[str, int](int)
-        self._lock = threading.Lock()
 
     def take(self, amount: int = 1, user: str = NOBODY) -> None:
-        with self._lock:
-            if self.used + amount > self.limit:
-                raise ResourceExhausted(
-                    f"{self.used + amount} {self._what} would pass the limit of {self.limit}{self._flag}"
-                )
-            if user and user != ANONYMOUS:
-                self._check_share(amount, user, self.limit - self.used)
-            self.used += amount
-            self._by_user[user] += amount
+        if self.used + amount > self.limit:
+            raise ResourceExhausted(
+                f"{self.used + amount} {self._what} would pass the limit of {self.limit}{self._flag}"
+            )
+        if user and user != ANONYMOUS:
+            self._check_share(amount, user, self.limit - self.used)
+        self.used += amount
+        self._by_user[user] += amount
 
     def give_back(self, amount: int = 1, user: str = NOBODY) -> None:
-        with self._lock:
-            self.used -= amount
-            self._by_user[user] -= amount
-
-    def attribute(self, amount: int, user: str) -> None:
-        """Count against a user's share what the daemon has taken in its own name. A negative amount undoes that."""
-        with self._lock:
-            if user and user != ANONYMOUS:
-                self._check_share(amount, user, self.limit - self.used + amount)
-            self._by_user[user] += amount
+        self.used -= amount
+        self._by_user[user] -= amount
 
     def _check_share(self, amount: int, user: str, free: int) -> None:
         self._users.add(user)
@@ -56,6 +46,27 @@ class Quota:
                 f"{held + amount} {self._what} would pass this user's share, which is now {share} "
                 f"of the limit of {self.limit}{self._flag}"
             )
+
+
+class MemoryQuota(Quota):
+    """The one quota that threads use too, as they read models and drop requests' bytes."""
+
+    _lock = threading.RLock()  # a finaliser may give back in the middle of a `take`
+
+    def take(self, amount: int = 1, user: str = NOBODY) -> None:
+        with self._lock:
+            super().take(amount, user)
+
+    def give_back(self, amount: int = 1, user: str = NOBODY) -> None:
+        with self._lock:
+            super().give_back(amount, user)
+
+    def attribute(self, amount: int, user: str) -> None:
+        """Count against a user's share what the daemon has taken in its own name. A negative amount undoes that."""
+        with self._lock:
+            if user and user != ANONYMOUS:
+                self._check_share(amount, user, self.limit - self.used + amount)
+            self._by_user[user] += amount
 
 
 class Charge:
@@ -93,7 +104,9 @@ class Limits:
     def __init__(self, settings: Settings) -> None:
         self.users = users = set[str]()
         self.requests = Quota(settings.max_requests, "requests in progress", "max-requests", users)
-        self.memory = Quota(settings.max_memory, "bytes of models, buffers, state and tensors", "max-memory", users)
+        self.memory = MemoryQuota(
+            settings.max_memory, "bytes of models, buffers, state and tensors", "max-memory", users
+        )
         self.leases = Quota(settings.max_clients, "clients", "max-clients", users)
         self.call_streams = Quota(settings.max_clients, "execution streams", "max-clients", users)
         self.models = Quota(settings.max_models, "prepared models", "max-models", users)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nnservice.channel.layout import Layout
 from nnservice.channel.pipeline import Job
@@ -102,6 +102,8 @@ class InferenceRequest(Job):
     key: Hashable
     """Equal for requests of one protocol that have the same description, and cheaper to make than that."""
     key_size = 0
+    parsed: Any = None
+    """What an edge has read from the request and wants kept in its plan, to spare it reading an equal one."""
     data: Sequence[Bytes | AsyncIterable[Bytes]]
     """The little-endian bytes of each input that has no place and is not omitted, in the request's order."""
     streamed = False

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _BURST, _PER_SECOND = 50, 5  # lines
 _LONGEST_ID = 128
+_NUMBER = re.compile(r"\b\d[\d.]*(?:e[-+]?\d+)?")
 _TRACE_ID = re.compile(rb"[0-9a-f]{2}-([0-9a-f]{32})-")
 
 
@@ -35,7 +36,13 @@ class Record(NamedTuple):
 def cause_of(error: execution_pb2.Error) -> str:
     known = error.kind and error.kind in execution_pb2.Error.Kind.values()
     kind = execution_pb2.Error.Kind.Name(error.kind).removeprefix("KIND_").lower() if known else "engine"
-    return f"{kind}: {error.message[:1500]}"
+    message = error.message[:1500]
+    # Engines quote the values that they refuse, and tensors must stay out of the log. The caller gets the whole text.
+    if kind in ("invalid_argument", "unsupported"):
+        message = message.partition(": ")[0]
+    if kind in ("invalid_argument", "unsupported", "engine"):
+        message = _NUMBER.sub("#", message)
+    return f"{kind}: {message}"
 
 
 class RequestLog:

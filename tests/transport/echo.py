@@ -19,7 +19,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool
 from prometheus_client import CollectorRegistry
 
 from nnservice import errors
-from nnservice.daemon.quota import Quota
+from nnservice.daemon.quota import MemoryQuota
 from nnservice.daemon.settings import Settings
 from nnservice.edges.transport import connection
 from nnservice.edges.transport.server import Server
@@ -136,7 +136,7 @@ async def main(options):
     paths = ("socket", "tls_cert", "tls_key", "tls_client_ca", "tokens", "rights")
     settings = Settings(**{name: Path(value) if name in paths else value for name, value in options.items()})
     server, readiness = Server(settings), Readiness()
-    echo = Echo(Quota(settings.max_memory, "bytes", "max-memory"))
+    echo = Echo(MemoryQuota(settings.max_memory, "bytes", "max-memory"))
     server.add_service(describe(), echo)
     server.add_http(echo.http)
     await server.start(CollectorRegistry(), readiness, echo.memory)

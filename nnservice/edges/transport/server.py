@@ -10,7 +10,7 @@ from functools import partial
 from google.protobuf.descriptor import ServiceDescriptor
 from prometheus_client import CollectorRegistry
 
-from nnservice.daemon.quota import Quota
+from nnservice.daemon.quota import MemoryQuota
 from nnservice.daemon.settings import Settings
 from nnservice.edges.transport import listeners, standard
 from nnservice.edges.transport.bodies import Bodies
@@ -69,7 +69,7 @@ class Server:
         self._http_handler = handler
 
     async def start(
-        self, registry: CollectorRegistry, readiness: standard.Readiness, memory: Quota | None = None
+        self, registry: CollectorRegistry, readiness: standard.Readiness, memory: MemoryQuota | None = None
     ) -> None:
         """Requests that span several reads are charged to `memory` for as long as they are held."""
         settings = self._settings
@@ -83,7 +83,7 @@ class Server:
                     self._methods[path] = Method(method, serve, MethodCounts(method.name))
         registry.register(self.metrics)
 
-        memory = memory or Quota(settings.max_memory, "bytes of requests", "max-memory")
+        memory = memory or MemoryQuota(settings.max_memory, "bytes of requests", "max-memory")
         bodies = Bodies(memory, min(settings.max_inline_size + _ENVELOPE, (2 << 30) - 1))
         streams = settings.max_requests + _STREAMS_PER_CLIENT * settings.max_clients + _SPARE_STREAMS
         front = Front(self.guard, bodies, streams, settings.connection_age)
@@ -92,7 +92,7 @@ class Server:
         for listener in self._listeners:  # pools and workers need descriptors too
             self._accept_from(listener, front, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         if self._probe_listener:
-            probes = Front(None, Bodies(Quota(SMALL, "bytes of probes", "metrics"), SMALL), 16, 60.0)
+            probes = Front(None, Bodies(MemoryQuota(SMALL, "bytes of probes", "metrics"), SMALL), 16, 60.0)
             probes.http_handler = partial(standard.serve_probe, registry, readiness)
             self._fronts.append(probes)
             self._accept_from(self._probe_listener, probes, _MAX_PROBES)

@@ -1,16 +1,15 @@
 """POST /v2/models/NAME/infer, with tensors in the JSON, after it as binary data, or in shared memory."""
 
 import asyncio
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import orjson
 
 from nnservice.daemon.request import Description, InferenceRequest, SequenceStep
+from nnservice.daemon.service import InferenceService
 from nnservice.edges.open_inference.description import describe
 from nnservice.edges.open_inference.rest import messages, values
-from nnservice.edges.open_inference.rest.messages import Input, Outline, Template
+from nnservice.edges.open_inference.rest.messages import Head, Input, Template
 from nnservice.edges.transport.request import JSON, HttpRequest
 from nnservice.errors import InvalidArgument
 from nnservice.numerics.elements import Bytes
@@ -18,19 +17,17 @@ from nnservice.numerics.elements import Bytes
 JSON_LENGTH = b"inference-header-content-length"
 
 _BINARY = (b"content-type", b"application/octet-stream")
-_MAX_REMEMBERED = 4096
 _MAX_TEXT_PER_BYTE = 16  # a float16 may be written with all the digits of a float64
 _NO_ARRAYS: dict[int, Any] = {}
-_read_outline = functools.lru_cache(1024)(messages.read_outline)
 
 
 class RestRequest(InferenceRequest):
     _opening = b"{"
-    _outline: Outline
+    parsed: Head
 
-    def __init__(self, http: HttpRequest, path: dict[str, str], infer: Callable[[InferenceRequest], None]) -> None:
+    def __init__(self, http: HttpRequest, path: dict[str, str], service: InferenceService) -> None:
         """`path` has the model's name and version."""
-        self._http, self._path, self._infer, self.caller = http, path, infer, http.caller
+        self._http, self._path, self._service, self.caller = http, path, service, http.caller
 
     def start(self, text: Bytes, binary: Bytes) -> None:
         """`text` is the JSON, and `binary` what follows it."""
@@ -42,7 +39,7 @@ class RestRequest(InferenceRequest):
         if text.find(b'"data"') >= 0 or text.find(b'"id"') >= 0 or ord("\\") in text or 0 in text:
             text, arrays = self._take_varying(values.parse(text))
         data = self._read(text, binary, arrays)
-        for each in self._outline.in_json:
+        for each in self.parsed.in_json:
             try:
                 data[each.slot] = _counted(each, *values.pack(arrays[each.position], each.element))
             except InvalidArgument as error:
@@ -50,7 +47,7 @@ class RestRequest(InferenceRequest):
         self._submit(data)
 
     def describe(self) -> Description:
-        description = describe(self._outline.message, [len(raw) for raw in self.data])  # type: ignore[arg-type]
+        description = describe(self.parsed.message, [len(raw) for raw in self.data])  # type: ignore[arg-type]
         return description._replace(model=self._path["name"], version=self._path["version"])
 
     def header(self, name: bytes) -> bytes | None:
@@ -72,10 +69,10 @@ class RestRequest(InferenceRequest):
         self._send(text + template.end, template)
 
     async def _start_large(self, text: memoryview, binary: Bytes) -> None:
-        document, texts = await values.parse_outline(text)
-        outline, arrays = self._take_varying(document)
-        data = self._read(outline, binary, arrays)
-        for each in self._outline.in_json:
+        document, texts = await values.parse_head(text)
+        head, arrays = self._take_varying(document)
+        data = self._read(head, binary, arrays)
+        for each in self.parsed.in_json:
             array = arrays[each.position]
             try:
                 if type(array) is str and array in texts:
@@ -106,28 +103,30 @@ class RestRequest(InferenceRequest):
 
     def _read(self, text: bytes, binary: Bytes, arrays: dict[int, Any]) -> list[Bytes]:
         """The bytes of each input outside shared memory, which are empty for those in the JSON."""
-        self._outline = outline = _read_outline(text) if len(text) <= _MAX_REMEMBERED else messages.read_outline(text)
-        if arrays.keys() != outline.json_positions:
-            name = outline.message.inputs[min(arrays.keys() ^ outline.json_positions)].name
+        plan = self._service.plans.get((self.caller, (self._http.target, text)))
+        self.parsed = head = plan.parsed if plan else messages.read_head(text)
+        if arrays.keys() != head.json_positions:
+            name = head.message.inputs[min(arrays.keys() ^ head.json_positions)].name
             raise InvalidArgument(f"input {name!r} needs exactly one of 'data', binary data and shared memory")
-        if outline.binary_size != len(binary):
+        if head.binary_size != len(binary):
             raise InvalidArgument(
-                f"the inputs' binary_data_size add up to {outline.binary_size}, but {len(binary)} bytes follow the JSON"
+                f"the inputs' binary_data_size add up to {head.binary_size}, but {len(binary)} bytes follow the JSON"
             )
-        return [binary] if len(outline.parts) == 1 else [binary[part] for part in outline.parts]
+        return [binary] if len(head.parts) == 1 else [binary[part] for part in head.parts]
 
     def _submit(self, data: list[Bytes]) -> None:
-        outline = self._outline.key
-        if sequence := self._outline.sequence:
+        head = self.parsed.key
+        if sequence := self.parsed.sequence:
             self.step_of = SequenceStep(self._path["name"], self._path["version"], *sequence)
-        self.key = (self._http.target, outline, *map(len, data))
-        self.key_size, self.data = len(outline) + len(self._http.target), data
+        # The JSON gives every input's length, unless it holds strings.
+        self.key = (self._http.target, head, *map(len, data)) if self.parsed.has_strings else (self._http.target, head)
+        self.key_size, self.data = len(head) + len(self._http.target), data
         self._http.on_cancel = self.cancel
-        self._infer(self)
+        self._service.infer(self)
 
     def _make_template(self) -> Template:
         served: Any = self.plan.target
-        template = messages.write_response(served.name, served.version, self.outputs(), self._outline)
+        template = messages.write_response(served.name, served.version, self.outputs(), self.parsed)
         if not self.plan.classifies:
             self.layout.response = template
         return template

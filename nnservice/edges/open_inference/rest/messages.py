@@ -38,7 +38,7 @@ class Input(NamedTuple):
     values: int
 
 
-class Outline:
+class Head:
     """What a request's JSON says besides its id and its values."""
 
     def __init__(self) -> None:
@@ -48,6 +48,7 @@ class Outline:
         self.parts: list[slice] = []
         """Where in the binary data each input lies that is not in shared memory."""
         self.binary_size = 0
+        self.has_strings = False
         self.binary_outputs: dict[str, bool | None] = {}
         self.binary_by_default = False
         self.sequence: tuple[int | str, bool, bool] | None = None
@@ -66,38 +67,40 @@ class Template:
         self.binary: list[Bytes] = []
 
 
-def read_outline(text: bytes) -> Outline:
-    document, outline = as_object(parse(text), "the request"), Outline()
+def read_head(text: bytes) -> Head:
+    document, head = as_object(parse(text), "the request"), Head()
     given, wanted = (
         member(document, "inputs", list, "the request"),
         member(document, "outputs", list, "the request", []),
     )
     if len(given) + len(wanted) > _MAX_TENSORS:
         raise InvalidArgument(f"the request names more than {_MAX_TENSORS} tensors")
-    request = outline.message
-    outline.binary_by_default = bool(_move_parameters(document, request, "the request", "binary_data_output", bool))
+    request = head.message
+    head.binary_by_default = bool(_move_parameters(document, request, "the request", "binary_data_output", bool))
     for position, each in enumerate(given):
-        _read_input(as_object(each, "an input"), position, outline)
+        _read_input(as_object(each, "an input"), position, head)
     for each in wanted:
         tensor = request.outputs.add(name=member(as_object(each, "an output"), "name", str, "an output"))
         binary = _move_parameters(each, tensor, f"output {tensor.name!r}", "binary_data", bool)
-        outline.binary_outputs[tensor.name] = binary
-    outline.sequence, outline.key = take_sequence(request), text
-    if outline.sequence:
-        outline.key = request.SerializeToString() + repr((outline.binary_by_default, outline.binary_outputs)).encode()
-    return outline
+        head.binary_outputs[tensor.name] = binary
+    head.has_strings = any(each.element is ElementType.STRING for each in head.in_json)
+    head.sequence, head.key = take_sequence(request), text
+    if head.sequence:
+        details = (head.binary_by_default, head.binary_outputs, head.parts)
+        head.key = request.SerializeToString() + repr(details).encode()
+    return head
 
 
-def write_response(model: str, version: int, outputs: Sequence[Output], outline: Outline) -> Template:
+def write_response(model: str, version: int, outputs: Sequence[Output], head: Head) -> Template:
     template = Template()
     text = orjson.dumps({"model_name": model, "model_version": str(version)})[1:-1] + b',"outputs":['
     for position, (name, element, shape, data) in enumerate(outputs):
         text += b"," * bool(position)
         text += orjson.dumps({"name": name, "datatype": datatype(name, element), "shape": list(shape)})[:-1]
-        binary = outline.binary_outputs.get(name)
+        binary = head.binary_outputs.get(name)
         if data is None:
             text += b"}"
-        elif outline.binary_by_default if binary is None else binary:
+        elif head.binary_by_default if binary is None else binary:
             text += b',"parameters":{"binary_data_size":%d}}' % len(data)
             template.binary.append(data)
         else:
@@ -155,23 +158,23 @@ def set_parameters(parameters: dict[str, Any], message: Any, where: str) -> None
                 raise InvalidArgument(f"{where} has a parameter {key!r} of a type that it cannot take") from None
 
 
-def _read_input(given: dict[str, Any], position: int, outline: Outline) -> None:
+def _read_input(given: dict[str, Any], position: int, head: Head) -> None:
     name = member(given, "name", str, "an input")
     where = f"input {name!r}"
     shape = member(given, "shape", list, where)
     if len(shape) > _MAX_RANK or not all(type(extent) is int and 0 <= extent < 1 << 63 for extent in shape):
         raise InvalidArgument(f"{where} needs a 'shape' that is a short array of integers, none negative")
-    tensor = outline.message.inputs.add(name=name, datatype=member(given, "datatype", str, where), shape=shape)
+    tensor = head.message.inputs.add(name=name, datatype=member(given, "datatype", str, where), shape=shape)
     size = _move_parameters(given, tensor, where, "binary_data_size", int)
     if size is not None and (size < 0 or REGION in tensor.parameters):
         raise InvalidArgument(f"{where} has a binary_data_size that is negative or beside shared memory")
     if REGION in tensor.parameters:
         return
     if size is None:
-        outline.in_json.append(Input(position, len(outline.parts), name, element_of(tensor), shape, math.prod(shape)))
-        outline.json_positions.add(position)
-    outline.parts.append(slice(outline.binary_size, outline.binary_size + (size or 0)))
-    outline.binary_size += size or 0
+        head.in_json.append(Input(position, len(head.parts), name, element_of(tensor), shape, math.prod(shape)))
+        head.json_positions.add(position)
+    head.parts.append(slice(head.binary_size, head.binary_size + (size or 0)))
+    head.binary_size += size or 0
 
 
 def _move_parameters(document: dict[str, Any], message: Any, where: str, own: str, kind: type[T]) -> T | None:

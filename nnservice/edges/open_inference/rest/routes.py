@@ -68,7 +68,7 @@ class Route(NamedTuple):
 
 class RestEdge:
     def __init__(self, service: InferenceService, metrics: RequestMetrics) -> None:
-        self._infer, self._management = service.infer, Management(service)
+        self._service, self._management = service, Management(service)
         self._counts = {method: metrics.method(method) for _, _, method in _ROUTES}
 
     def handle(self, request: HttpRequest) -> None:
@@ -81,7 +81,7 @@ class RestEdge:
         if method != "ModelInfer":
             request.spawn(self._manage(request, method, fields))
             return
-        inference = RestRequest(request, fields, self._infer)
+        inference = RestRequest(request, fields, self._service)
         if (length := request.headers.get(JSON_LENGTH)) is None:
             inference.start(request.body, b"")
             return

@@ -22,8 +22,8 @@ from nnservice.numerics.elements import Bytes, ElementType, encode
 SLICE = 64 << 10
 """Bytes of JSON that take a fraction of a millisecond."""
 
-_MAX_OUTLINE = 16 << 20
-_MAX_OUTLINE_VALUES = 200_000
+_MAX_HEAD = 16 << 20
+_MAX_HEAD_VALUES = 200_000
 _MAX_DEPTH = 64
 _LONG_ARRAY = 4096
 _DATA = re.compile(rb'"data"\s{0,32}:\s{0,32}\[')
@@ -82,7 +82,7 @@ def pack(values: Any, element: ElementType) -> tuple[Bytes, int]:
     return packed, len(values)
 
 
-async def parse_outline(text: memoryview) -> tuple[Any, dict[str, memoryview]]:
+async def parse_head(text: memoryview) -> tuple[Any, dict[str, memoryview]]:
     """Parse a large document but for its long `data` arrays of numbers. Each becomes a key to its unparsed text.
 
     No tokenizer is needed. Within a string, quotes are escaped, so the pattern can match only at the end of a key.
@@ -91,8 +91,8 @@ async def parse_outline(text: memoryview) -> tuple[Any, dict[str, memoryview]]:
     start = at = removed = steps = 0
     while at < len(text):
         steps += 1
-        if at - removed > _MAX_OUTLINE or steps > _MAX_OUTLINE_VALUES:
-            raise _outline_too_large()
+        if at - removed > _MAX_HEAD or steps > _MAX_HEAD_VALUES:
+            raise _head_too_large()
         await asyncio.sleep(0)
         if not (match := _DATA.search(text, at, at + SLICE + 128)):
             at += SLICE
@@ -104,12 +104,12 @@ async def parse_outline(text: memoryview) -> tuple[Any, dict[str, memoryview]]:
             key, end = f"\0{len(arrays)}", tail + bracket + 1
             kept += [text[start:first], orjson.dumps(key)]
             arrays[key], start, removed = text[first:end], end, removed + end - first
-    if len(text) - removed > _MAX_OUTLINE:
-        raise _outline_too_large()
-    outline = b"".join([*kept, text[start:]])
-    if await _count_values(outline) > _MAX_OUTLINE_VALUES:
-        raise _outline_too_large()
-    return parse(outline), arrays
+    if len(text) - removed > _MAX_HEAD:
+        raise _head_too_large()
+    head = b"".join([*kept, text[start:]])
+    if await _count_values(head) > _MAX_HEAD_VALUES:
+        raise _head_too_large()
+    return parse(head), arrays
 
 
 async def pack_text(
@@ -201,17 +201,17 @@ async def _end_of_numbers(text: memoryview, at: int) -> int:
     return at
 
 
-async def _count_values(outline: bytes) -> int:
+async def _count_values(head: bytes) -> int:
     """An upper bound, since it also counts the marks in strings."""
     count = 0
-    for start in range(0, len(outline), 4 * SLICE):
-        count += sum(outline.count(mark, start, start + 4 * SLICE) for mark in b",[{")
+    for start in range(0, len(head), 4 * SLICE):
+        count += sum(head.count(mark, start, start + 4 * SLICE) for mark in b",[{")
         await asyncio.sleep(0)
     return count
 
 
-def _outline_too_large() -> TooLarge:
+def _head_too_large() -> TooLarge:
     return TooLarge(
-        f"beside its tensors' numbers, JSON may have {_MAX_OUTLINE} bytes and {_MAX_OUTLINE_VALUES} values; "
+        f"beside its tensors' numbers, JSON may have {_MAX_HEAD} bytes and {_MAX_HEAD_VALUES} values; "
         "send large tensors of strings as binary data"
     )
