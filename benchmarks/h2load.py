@@ -64,37 +64,31 @@ def rest(address: str, model: str, x: np.ndarray, reply: int, binary: bool) -> T
     return Target(url, body, tuple(headers), reply, http1=True)
 
 
-def load(targets: Sequence[Target], in_flight: int, seconds: float, connections: int = 4) -> Outcome:
-    """Share `in_flight` calls among the targets, each with an h2load of its own. HTTP/1.1 takes a connection a call."""
+def load(targets: Sequence[Target], in_flight: int, seconds: float, connections: int = 4, total: int = 0) -> Outcome:
+    """Share `in_flight` calls among the targets, each with an h2load of its own. HTTP/1.1 takes a connection a call.
+
+    With `total`, make that many calls instead of stopping after `seconds`. Triton can crash if a large call is cut.
+    """
+    length = [f"-n{total}"] if total else [f"-D{seconds * 1000:.0f}ms", "--warm-up-time=100ms"]
     with ExitStack() as stack:
         home, running = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
         for index, target in enumerate(targets):
             calls = in_flight // len(targets)
             count = calls if target.http1 else min(calls, max(1, connections // len(targets)))
             (home / f"body{index}").write_bytes(target.body)
-            command = [
-                "h2load",
-                f"-c{count}",
-                f"-m{calls // count}",
-                f"-D{seconds * 1000:.0f}ms",
-                "--warm-up-time=100ms",
-            ]
-            command += ["-d", home / f"body{index}", *(f"-H{header}" for header in target.headers)]
-            command += ["--h1"] if target.http1 else []
+            command = ["h2load", f"-c{count}", f"-m{calls // count}", *length, "-d", home / f"body{index}"]
+            command += [f"-H{header}" for header in target.headers] + ["--h1"] * target.http1
             command += [f"--log-file={home / 'log'}"] if in_flight == 1 else []
-            running.append(
-                stack.enter_context(subprocess.Popen([*command, target.url], stdout=subprocess.PIPE, text=True))
-            )
-        rate = sum(
-            _rate(process.communicate()[0], target, seconds) for process, target in zip(running, targets, strict=True)
-        )
+            process = subprocess.Popen([*command, target.url], stdout=subprocess.PIPE, text=True)
+            running.append((stack.enter_context(process), target))
+        rate = sum(_rate(process.communicate()[0], target) for process, target in running)
         return Outcome(rate, np.loadtxt(home / "log", usecols=2) / 1e6 if in_flight == 1 else np.zeros(0))
 
 
-def _rate(report: str, target: Target, seconds: float) -> float:
+def _rate(report: str, target: Target) -> float:
     succeeded, failed = map(int, re.search(r"(\d+) succeeded, (\d+) failed", report).groups())
     received = int(re.search(r"\((\d+)\) data", report)[1])
     # A reply that began during the warm-up is counted without its first bytes.
-    if failed or not succeeded or received < 0.99 * (succeeded - 4) * target.least_reply:
+    if failed or not succeeded or received < 0.99 * succeeded * target.least_reply:
         raise RuntimeError(f"calls to {target.url} failed:\n{report}")
-    return succeeded / seconds
+    return float(re.search(r"([\d.]+) req/s", report)[1])

@@ -24,8 +24,8 @@ Rate = Callable[[float], float]
 """Calls a second, measured for about this many seconds."""
 
 
-def _h2load(*targets: h2load.Target, in_flight: int = IN_FLIGHT, connections: int = 4) -> Rate:
-    return lambda seconds: h2load.load(targets, in_flight, seconds, connections).rate
+def _h2load(*targets: h2load.Target, in_flight: int = IN_FLIGHT, total: int = 0) -> Rate:
+    return lambda seconds: h2load.load(targets, in_flight, seconds, total=total).rate
 
 
 def _perf_analyzer(server: Server, model: str) -> Rate:
@@ -137,7 +137,7 @@ def throughput(arena: Arena, results: Results) -> None:
         )
         _connections(results, arena, ours)
 
-    for work in (workloads.IMAGE, workloads.FRAME):
+    for work, total in ((workloads.IMAGE, 400), (workloads.FRAME, 8)):
         x = work.inputs[0]
         with daemon.serve(work.path) as ours, triton.serve(work.path) as one, triton.serve(work.path, 1, 2) as two:
             for protocol, target in (
@@ -145,8 +145,15 @@ def throughput(arena: Arena, results: Results) -> None:
                 ("HTTP", lambda server, name, x=x: h2load.rest(server.http_address, name, x, x.nbytes, True)),
             ):
                 settings = {"1 instance": one, "2 instances": two}
-                others = {title: _h2load(target(triton, name), in_flight=2) for title, name in settings.items()}
-                race(f"{work.title}, {protocol}, 2 in flight", _h2load(target(daemon, ours), in_flight=2), others, 1.5)
+                others = {
+                    title: _h2load(target(triton, name), in_flight=2, total=total) for title, name in settings.items()
+                }
+                race(
+                    f"{work.title}, {protocol}, 2 in flight",
+                    _h2load(target(daemon, ours), in_flight=2, total=total),
+                    others,
+                    1.5,
+                )
 
 
 def _connections(results: Results, arena: Arena, model: str) -> None:
