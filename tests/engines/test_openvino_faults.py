@@ -219,6 +219,26 @@ def test_a_scale_for_each_pixel_stays_out_of_the_kernel(client):
     check(client, body, [x], floats([[210], [540], [870]]), w=w, k=floats(*range(1, 10)).reshape(3, 3))
 
 
+CUBE, CHANNELS = floats(*range(64)).reshape(4, 4, 4), floats(1, 2, 3, 4)
+
+
+@pytest.mark.parametrize(
+    ("body", "y"),
+    [
+        ("r = ReduceSum<keepdims=0>(a, last) y = Add(r, k)", CUBE.sum(2) + CHANNELS),
+        ("r = ReduceL1<keepdims=0>(a, last) n = Neg(r) y = PRelu(n, k)", -CUBE.sum(2) * CHANNELS),
+        ("r = ReduceSum(a, first) t = Relu(r) y = Mul(t, column)", CUBE.sum(0)[None] * CHANNELS[:, None]),
+        ("r = GlobalAveragePool(a) y = Mul(r, column)", (CUBE.mean(2) * CHANNELS)[..., None]),
+        (
+            "r = GlobalAveragePool(a) y = BatchNormalization<epsilon=0.0>(r, k, k, k, k)",
+            ((CUBE.mean(2) - CHANNELS) * np.sqrt(CHANNELS) + CHANNELS)[..., None],
+        ),
+    ],
+)
+def test_a_constant_after_a_reduction_keeps_its_axis(client, body, y):
+    check(client, body, [CUBE], y, k=CHANNELS, column=CHANNELS[:, None], first=[0], last=[2])
+
+
 def test_a_scatter_that_keeps_the_larger_keeps_nan(client):
     body = 'y = ScatterElements<reduction="max">(a, i, b)'
     check(client, body, [floats(1, NAN, 1), floats(NAN, 5, 5)], floats(NAN, NAN, 5), i=[0, 1, 2])

@@ -16,6 +16,7 @@ Model: TypeAlias = Any
 _SMALL = 1 << 12  # elements
 _PLAIN = ("f32", "i32", "i64")
 _FIRST, _ALL = (0,), range(1 << 16)
+PRODUCTS = ("MatMul", "Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData")
 # Operations that only move or choose values, with the positions of the inputs that those come from.
 MOVES: dict[str, Sequence[int]] = {
     **dict.fromkeys(

@@ -11,14 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from nnservice.engines.openvino import graph
-from nnservice.engines.openvino.graph import MOVES, Model, Node, Port, key
+from nnservice.engines.openvino.graph import MOVES, PRODUCTS, Model, Node, Port, key
 from nnservice.engines.openvino.library import TYPES, ops
 
 _ELEMENTWISE = ("Relu", "Clamp", "Exp", "Elu", "HardSigmoid", "HSigmoid", "Maximum", "Minimum", "Sign")
 _EXTREMES = {"ReduceMax": -math.inf, "ReduceMin": math.inf, "MaxPool": -math.inf}  # and what each starts from
 _SCATTERS = ("ScatterElementsUpdate", "ScatterNDUpdate")
 _SOFTMAXES = ("Softmax", "LogSoftmax")
-_PRODUCTS = ("MatMul", "Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData")
 _PARTIAL = ("Asin", "Acos", "Acosh", "Atanh", "Mod", "FloorMod")  # undefined for some finite numbers
 _KEEP_SIGN = ("Convert", "ReduceMean", "ReduceSum", "ReduceMax", "Sqrt", "AvgPool")
 _ANY_SIGN, _NOT_NEGATIVE, _POSITIVE = range(3)
@@ -94,9 +93,9 @@ def _derive(node: Node, name: str, given: list[_Facts]) -> _Facts:
     if name in _SOFTMAXES:  # masks of minus infinity end here
         sources, infinite = frozenset((position, False) for position, _ in sources), False
     varies = name == "ReadValue" or any(each.varies for each in given)
-    after_product = name in _PRODUCTS or any(each.after_product for each in given)
+    after_product = name in PRODUCTS or any(each.after_product for each in given)
     suspect = any(each.suspect for each in given) or (varies and _can_be_undefined(node, name, given))
-    suspect |= infinite and name in _PRODUCTS  # infinity times 0, or infinity minus infinity
+    suspect |= infinite and name in PRODUCTS  # infinity times 0, or infinity minus infinity
     return _Facts(sources, varies, after_product, suspect, _sign(node, name, [each.sign for each in given]), infinite)
 
 

@@ -130,6 +130,26 @@ def _mean_that_drops_its_axis(node: Node) -> None:
         graph.hide(node.output(0))
 
 
+@_workaround("ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceL2")
+def _constant_for_each_channel_of_a_reduction(node: Node) -> None:
+    """Fused into the sum of x[4, 4, 4] over its last axis, a bias or scale of shape [4] goes along the wrong axis.
+
+    The fusion also reaches through activations and changes of shape, but not through a step that reads another tensor.
+    """
+    waiting = [node.output(0)] if node.get_element_type().is_real() else []
+    reached = set(map(graph.key, waiting))
+    while waiting:
+        for reader in graph.readers(waiting.pop()):
+            others = [x for x in reader.input_values() if x.element_type.is_real() and graph.key(x) not in reached]
+            if reader.get_type_name() in (*graph.PRODUCTS, "ShapeOf") or any(map(graph.depends_on_values, others)):
+                continue
+            if any(x.partial_shape.is_dynamic or math.prod(x.shape) > 1 for x in others):
+                graph.hide(node.output(0))
+                return
+            waiting += [y for y in reader.outputs() if graph.key(y) not in reached]
+            reached.update(map(graph.key, reader.outputs()))
+
+
 @_workaround("MatMul")
 def _product_with_a_vector(node: Node) -> None:
     """A scale that is fused into [1, 4, 1] x [1] brings the vector's axis back, and the result is [1, 4, 4]."""
