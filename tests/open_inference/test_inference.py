@@ -140,6 +140,16 @@ def test_typed_contents_of_every_kind(server):
             service.ModelInfer(typed("FP16", "fp32_contents", [1]))
 
 
+def test_large_typed_contents_are_converted_in_pieces(server):
+    values = np.random.default_rng(0).integers(-(1 << 15), 1 << 15, 600_000).tolist()
+    with stub(server.target) as service:
+        for _ in range(2):  # the second finds its plan
+            answer = service.ModelInfer(typed("INT16", "int_contents", values))
+            assert triton.InferResult(answer).as_numpy("y").tolist() == values
+        with refused("INVALID_ARGUMENT", "holds 32768, which is outside INT16"):
+            service.ModelInfer(typed("INT16", "int_contents", [*values, 1 << 15]))
+
+
 def test_onnx_strings_must_be_utf8(stock):
     with refused("INVALID_ARGUMENT", "utf-8"):
         stock.infer("same_BYTES", tensors(x=np.array([b"\xff"], object)))

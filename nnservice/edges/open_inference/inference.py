@@ -6,7 +6,7 @@ from typing import Any
 from nnservice.daemon.request import Description, InferenceRequest, SequenceStep
 from nnservice.edges.calls import MAX_MESSAGE
 from nnservice.edges.open_inference.description import REGION, describe, take_sequence
-from nnservice.edges.open_inference.protocol import datatype, pb, raw_contents
+from nnservice.edges.open_inference.protocol import LargeContents, datatype, pb, raw_contents
 from nnservice.edges.transport.call import Call
 from nnservice.edges.wire_format import WORTH_SPLITTING, as_field, check_count, field_head, split
 from nnservice.errors import ResourceExhausted
@@ -19,17 +19,17 @@ _ID = pb.ModelInferResponse.ID_FIELD_NUMBER
 _MAX_REMEMBERED = 1024
 
 
-def parse_request(message: Bytes) -> tuple[Any, list[Bytes]]:
+def parse_request(message: Bytes) -> tuple[Any, list[Bytes | LargeContents]]:
     """A ModelInferRequest without its raw_input_contents, and those."""
     if len(message) <= WORTH_SPLITTING:
         request = _parse(message)
         data = request.raw_input_contents[:]
     else:
-        rest, data = split(message, _RAW_INPUT)
+        rest, views = split(message, _RAW_INPUT)
         request = _parse(rest)
         check_count(request.inputs, request.outputs)
         check_count(request.raw_input_contents)
-        data += request.raw_input_contents[:]
+        data = [*views, *request.raw_input_contents]
     request.ClearField("raw_input_contents")
     return request, data
 

@@ -1,9 +1,12 @@
 """The protocol's messages, datatypes and parameters."""
 
+import asyncio
+from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
 import numpy as np
 
+from nnservice.daemon.plan import LARGEST_COPY
 from nnservice.errors import InvalidArgument, Unsupported
 from nnservice.numerics.elements import Bytes, ElementType, encode
 from nnservice.v1.foreign import open_inference
@@ -30,6 +33,7 @@ _DATATYPES = {
 }
 _ELEMENTS = {name: element for element, (name, _) in _DATATYPES.items()}
 _KINDS = {bool: "a bool", int: "an integer", str: "a string"}
+_VALUES_PER_TURN = 1 << 15
 
 
 def datatype(name: str, element: ElementType) -> str:
@@ -46,7 +50,22 @@ def element_of(tensor: Any) -> ElementType:
     return _ELEMENTS[tensor.datatype]
 
 
-def raw_contents(tensor: Any) -> Bytes:
+class LargeContents:
+    """Numbers that came as typed `contents`, converted a piece at a time so that other calls go on meanwhile."""
+
+    def __init__(self, where: str, element: ElementType, values: Any) -> None:
+        self._where, self._element, self._values = where, element, values
+
+    def __len__(self) -> int:
+        return self._element.nbytes([len(self._values)])
+
+    async def __aiter__(self) -> AsyncIterator[Bytes]:
+        for at in range(0, len(self._values), _VALUES_PER_TURN):
+            yield _encoded(self._where, self._element, self._values[at : at + _VALUES_PER_TURN])
+            await asyncio.sleep(0)
+
+
+def raw_contents(tensor: Any) -> Bytes | LargeContents:
     """The bytes of an input that came as typed `contents`."""
     where, element = f"input {tensor.name!r}", element_of(tensor)
     right = _DATATYPES[element][1]
@@ -55,13 +74,19 @@ def raw_contents(tensor: Any) -> Bytes:
             raise InvalidArgument(
                 f"{where} has {field.name}, but {tensor.datatype} goes in {right or 'raw_input_contents'}"
             )
-    values = getattr(tensor.contents, right)[:] if right else []
+    values = getattr(tensor.contents, right) if right else []
     if element is ElementType.STRING:
-        return encode(np.array(values, object))
-    if right in ("int_contents", "uint_contents"):
+        return encode(np.array(values[:], object))
+    large = LargeContents(where, element, values)
+    return large if len(large) > LARGEST_COPY else _encoded(where, element, values[:])
+
+
+def _encoded(where: str, element: ElementType, values: list[Any]) -> Bytes:
+    datatype, field = _DATATYPES[element]
+    if field in ("int_contents", "uint_contents"):
         wide = np.array(values, np.int64)
         if (wrong := wide[wide.astype(element.dtype) != wide]).size:
-            raise InvalidArgument(f"{where} holds {wrong[0]}, which is outside {tensor.datatype}")
+            raise InvalidArgument(f"{where} holds {wrong[0]}, which is outside {datatype}")
         return encode(wide.astype(element.dtype))
     return encode(np.array(values, element.dtype))
 
