@@ -151,7 +151,7 @@ def test_large_typed_contents_are_converted_in_pieces(server):
 
 
 def test_onnx_strings_must_be_utf8(stock):
-    with refused("INVALID_ARGUMENT", "utf-8"):
+    with refused("INVALID_ARGUMENT", "not UTF-8"):
         stock.infer("same_BYTES", tensors(x=np.array([b"\xff"], object)))
 
 
