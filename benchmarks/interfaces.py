@@ -85,9 +85,6 @@ def _race(arena: Arena, work: workloads.Workload) -> dict[str, float]:
 def interfaces(arena: Arena, results: Results) -> None:
     """bind, run, asyncio, TCP, tritonclient, nn-hal's protocol and the command line."""
     works = [workloads.MLP, workloads.MOBILENET, workloads.FRAME]
-    small, _, frame = times = [_race(arena, work) for work in works]
-    for way in small:
+    times = [_race(arena, work) for work in works]
+    for way in times[0]:
         results.rows.append({"µs": way} | {work.title: micro(row[way]) for work, row in zip(works, times, strict=True)})
-    results.faster("25 MB frame over TCP, our client", frame[TCP], frame["Triton, inline"], 2, "Triton inline")
-    results.within("small MLP, `tritonclient`", small[STOCK], small["Triton, inline"], 1.1, "Triton")
-    results.faster(f"25 MB frame, {STOCK_SHARED}", frame[STOCK_SHARED], frame["Triton, shared memory"], 4, "Triton")

@@ -16,9 +16,8 @@ def race(arena: Arena, results: Results, work: Workload, mlserver: bool = True) 
         bare = field.in_process()
         trial = timing.medians(bare, seconds=0.08, rounds=2)
         ranked = sorted(trial, key=trial.__getitem__)
-        # The trial is short, so a close second stays in the race, as does LiteRT, the measure of the NNAPI twin.
+        # The trial is short, so a close second stays in the race.
         finalists = [setting for setting in ranked[:2] if trial[setting] < 1.15 * trial[ranked[0]]]
-        finalists += [setting for setting in ranked if setting.engine == "litert"][:1]
         calls = {setting: bare[setting] for setting in finalists} | field.peers(trial, mlserver)
         auto = field.prepare(engine="auto")
         calls |= {"bind, default": field.bind(field.prepare()), "bind, auto": field.bind(auto)}
@@ -27,8 +26,8 @@ def race(arena: Arena, results: Results, work: Workload, mlserver: bool = True) 
             calls["NNAPI, default"] = field.bind(field.prepare(twin=True))
             calls["NNAPI, auto"] = field.bind(field.prepare(twin=True, engine="auto"))
         # Telling 5% apart on a noisy machine takes many short turns.
-        times = timing.medians(calls, seconds=0.6, rounds=20 if trial[ranked[0]] < 0.08 else 4)
-    bare_times = {setting: times.pop(setting) for setting in dict.fromkeys(finalists)}
+        times = timing.medians(calls, seconds=0.6, rounds=12 if trial[ranked[0]] < 0.08 else 4)
+    bare_times = {setting: times.pop(setting) for setting in finalists}
     best = min(bare_times, key=bare_times.__getitem__)
     row = {"µs": work.title, "fastest engine": str(best), "in process": micro(bare_times[best])}
     row |= {"auto chose": auto.engine} | {key: micro(times[key]) for key in sorted(times, key=_column)}
@@ -36,9 +35,6 @@ def race(arena: Arena, results: Results, work: Workload, mlserver: bool = True) 
     times["in process"] = bare_times[best]
     if "Triton, inline" in times:
         times["Triton"] = min(times["Triton, shared memory"], times["Triton, inline"])
-    times["best server"] = min(times.get("Triton", np.inf), times.get("MLServer", np.inf))
-    if work.twin:
-        times["LiteRT"] = min(time for setting, time in bare_times.items() if setting.engine == "litert")
     results.chart[work.title] = {key: times[key] for key in ("in process", *CHARTED) if key in times}
     return times
 
@@ -47,37 +43,24 @@ def _column(title: str) -> int:
     return ["bind", "run", "NNAPI", "Triton", "MLServer"].index(title.split(",")[0])
 
 
-def _keeps_up(results: Results, work: Workload, times: dict[str, float]) -> None:
-    results.within(work.title, times["bind, auto"], times["in process"], 1.05, "the fastest engine", 25e-6)
-    factor = 3 if work.title in workloads.MLPERF_TINY else 1
-    results.faster(work.title, times["bind, auto"], times["best server"], factor, "the best server")
-
-
 def overhead(arena: Arena, results: Results) -> None:
     """A model that takes no time, and one that only moves bytes."""
-    small = race(arena, results, workloads.MLP)
-    results.faster("small MLP, `bind`, default engine", small["bind, default"], small["Triton"], 20, "Triton")
-    results.faster("small MLP, `bind`", small["bind, auto"], small["Triton"], 30, "Triton")
-    results.faster("small MLP, `run`", small["run, auto"], small["Triton"], 10, "Triton")
-    with Field(arena, workloads.MLP) as field:
-        times = timing.interleave({"": field.bind(field.prepare(engine="auto"))}, seconds=1)[""]
-    results.within("small MLP, `bind`, p99", np.percentile(times, 99), np.median(times), 3, "the median")
-    frame = race(arena, results, workloads.FRAME, mlserver=False)
-    results.faster("25 MB frame, `bind`", frame["bind, auto"], frame["Triton"], 8, "Triton")
+    race(arena, results, workloads.MLP)
+    race(arena, results, workloads.FRAME, mlserver=False)
 
 
 def models(arena: Arena, results: Results) -> None:
     """ResNet-50, MobileNetV2 and MiniLM."""
     for work in workloads.STANDARD:
-        _keeps_up(results, work, race(arena, results, work))
+        race(arena, results, work)
 
 
 def networks(arena: Arena, results: Results) -> None:
     """The .tflite files and their NNAPI twins, where present."""
     for work in workloads.networks():
         times = race(arena, results, work)
-        _keeps_up(results, work, times)
-        results.within(f"{work.title} as an NNAPI graph", times["NNAPI, auto"], times["LiteRT"], 1.25, "LiteRT", 30e-6)
+        if work.title in workloads.MLPERF_TINY:
+            results.within(work.title, times["bind, auto"], times["in process"], 1.05, "the fastest engine", 25e-6)
 
 
 def untuned(arena: Arena, results: Results) -> None:

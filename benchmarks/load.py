@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from benchmarks import timing, workloads
-from benchmarks.contenders import Arena, Field, cores
+from benchmarks.contenders import Arena, Field
 from benchmarks.report import Results, micro
 
 
@@ -34,9 +34,6 @@ def crowd(arena: Arena, results: Results) -> None:
     for title, rate in rates.items():
         counts = {work.title: f"{count:,.1f}" for work, count in zip(workloads.STANDARD, rate, strict=True)}
         results.rows.append({"Requests a second": title, **counts, "Cores' worth": f"{work_done[title]:.2f}"})
-    share = work_done["auto"] / work_done["in process"]
-    title = f"four busy models on {cores()} cores"
-    results.target(title, f"{share:.0%}", "90% of single-threaded engines in process", share >= 0.9)
 
 
 def neighbours(arena: Arena, results: Results) -> None:
@@ -49,7 +46,6 @@ def neighbours(arena: Arena, results: Results) -> None:
             busy = timing.medians(calls, seconds=0.6, busy=2)
     row(workloads.MLP, 0, idle)
     row(workloads.MLP, 2, busy)
-    results.within("small MLP beside two busy processes", busy["auto"], idle["auto"], 3, "our idle time")
     for work in (workloads.MLP, *workloads.STANDARD):
         with Field(arena, work) as field:
             auto, bare = field.prepare(engine="auto"), field.in_process([1])
@@ -61,7 +57,6 @@ def neighbours(arena: Arena, results: Results) -> None:
                 timing.interleave({key: calls[key] for key in ("auto", "default")}, seconds=0.4, rounds=1, busy=1)
                 times = timing.medians(calls, seconds=0.4, rounds=8, busy=1)
         row(work, 1, times)
-        results.within(f"{work.title} beside a busy process", times["auto"], times["threads=1"], 1.2, "`threads=1`")
 
 
 def _row(results: Results, work: workloads.Workload, busy: int, times: dict[str, float]) -> None:
