@@ -67,6 +67,16 @@ def test_auto_offers_the_variables_of_the_engine_that_it_chose(tmp_path):
     assert [each.item() for each in session.bind([floats(5), floats(7)], [nowhere] * 2)()] == [12, 12]
 
 
+def test_fake_quantization_keeps_its_axis(client, tmp_path):
+    x, steps = ops.parameter([1, 4, 4], np.float32), floats(1, 3, 5, 7)
+    same = ops.convolution(x, np.eye(4, dtype=np.float32)[..., None], [1], [0], [0], [1])
+    low, high = ops.constant(0 * steps), ops.constant(10 * steps)
+    values = floats(*range(-2, 14)).reshape(1, 4, 4)
+    with client.prepare(save(tmp_path, x, ops.fake_quantize(same, low, high, low, high, 11))) as model:
+        expected = np.clip(np.round(values / steps), 0, 10) * steps
+        np.testing.assert_allclose(model.run([values])["y"], expected, rtol=1e-6)
+
+
 def test_a_tensor_answers_to_all_its_names(client, tmp_path):
     x = ops.parameter([1], np.float32)
     y = ops.negative(x)

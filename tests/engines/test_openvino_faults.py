@@ -219,6 +219,20 @@ def test_a_scale_for_each_pixel_stays_out_of_the_kernel(client):
     check(client, body, [x], floats([[210], [540], [870]]), w=w, k=floats(*range(1, 10)).reshape(3, 3))
 
 
+@pytest.mark.parametrize(
+    ("activation", "y"),
+    [
+        ("y = Abs(p)", 1),
+        ("y = HardSwish(p)", -1 / 3),
+        ("s = Sigmoid(p) y = Mul(p, s)", -1 / (1 + np.e)),
+        ("i = Transpose(p) y = LeakyRelu<alpha=-2.0>(i)", 2),
+    ],
+)
+def test_an_activation_stays_after_a_pool(client, activation, y):
+    body = f"c = Conv(a, w) p = MaxPool<kernel_shape=[1,2]>(c) {activation}"
+    check(client, body, [floats([[[-4, -1]]])], floats([[[y]]]), w=floats([[[1]]]))
+
+
 CUBE, CHANNELS = floats(*range(64)).reshape(4, 4, 4), floats(1, 2, 3, 4)
 
 
@@ -237,6 +251,13 @@ CUBE, CHANNELS = floats(*range(64)).reshape(4, 4, 4), floats(1, 2, 3, 4)
 )
 def test_a_constant_after_a_reduction_keeps_its_axis(client, body, y):
     check(client, body, [CUBE], y, k=CHANNELS, column=CHANNELS[:, None], first=[0], last=[2])
+
+
+def test_quantization_keeps_its_axis(client):
+    body = "c = Conv(a, w) q = QuantizeLinear<axis=2>(c, s, z) y = DequantizeLinear<axis=2>(q, s, z)"
+    scales, x = floats(1, 3, 5, 7), CUBE[:1]
+    constants = {"w": np.eye(4, dtype=np.float32)[..., None], "s": scales, "z": np.zeros(4, np.uint8)}
+    check(client, body, [x], np.round(x / scales) * scales, **constants)
 
 
 def test_a_scatter_that_keeps_the_larger_keeps_nan(client):

@@ -71,6 +71,27 @@ def _scale_for_each_pixel(node: Node) -> None:
             return
 
 
+@_workaround("MaxPool")
+def _activation_after_a_pool(node: Node) -> None:
+    """In Conv, MaxPool, Abs, the activation is moved before the pool, so [-3, 1] gives 3. GELU and swish move too.
+
+    That is harmless after a Relu, since they all rise from 0 on.
+    """
+    y = node.output(0)
+    if y.element_type.is_real() and graph.kind(node.input_value(0)) != "Relu" and _may_be_activated(y):
+        graph.hide(y)
+
+
+def _may_be_activated(port: Port) -> bool:
+    """By anything but a Relu. An activation may be spelt out in arithmetic, so this lists what is none."""
+    others = (*graph.PRODUCTS, "AvgPool", "Concat", "FakeQuantize", "MaxPool", "Relu", "Result", "ShapeOf")
+    return any(
+        reader.get_type_name() not in graph.MOVES or any(map(_may_be_activated, reader.outputs()))
+        for reader in graph.readers(port)
+        if reader.get_type_name() not in others
+    )
+
+
 @_workaround("IsNaN", "IsInf", "IsFinite")
 def _test_of_a_float(node: Node) -> None:
     """These overwrite their operand when fused: Where(IsNaN(-x), 2, -x) gives 0 for every number."""
@@ -252,17 +273,47 @@ def _unusual_quantization(node: Node) -> None:
     """QuantizeLinear is restated in arithmetic, except where it takes fresh floats to 8 bits by a constant scale.
 
     To uint16 and back before a convolution, values are cut to 8 bits. Of two quantisations in a row, one is dropped.
+    Fused into a Conv, scales along axis 2 are applied along axis 1.
     """
     x, low, high, first, _ = node.input_values()
     y, steps = node.output(0), node.get_attributes()["levels"] - 1
     if not all(map(graph.makes_integers, graph.readers(y))):
         return
-    if steps == 255 and graph.is_constant(low) and graph.is_constant(high) and not _is_dequantized(x):
+    usual = steps == 255 and graph.is_constant(low) and graph.is_constant(high)
+    if usual and not _is_dequantized(x) and not _along_another_axis(node):
         return
     scale = ops.divide(ops.subtract(high, low), graph.number(steps, x))
     zero = ops.round(ops.divide(ops.negative(low), scale), "half_to_even")
     rounded = ops.add(ops.round(ops.divide(x, scale), "half_to_even"), zero)
     graph.reroute(y, lambda: ops.add(ops.clamp(rounded, 0, steps), first))
+
+
+@_workaround("FakeQuantize")
+def _fake_quantization_along_another_axis(node: Node) -> None:
+    """The same fault in an IR, where the operation gives floats. It is restated as its specification has it."""
+    x, low, high, first, last = node.input_values()
+    if all(map(graph.makes_integers, graph.readers(node.output(0)))) or not _along_another_axis(node):
+        return
+    steps = graph.number(node.get_attributes()["levels"] - 1, x)
+    level = ops.round(ops.multiply(ops.divide(ops.subtract(x, low), ops.subtract(high, low)), steps), "half_to_even")
+    inside = ops.add(ops.multiply(ops.divide(level, steps), ops.subtract(last, first)), first)
+    below, above = ops.less_equal(x, ops.minimum(low, high)), ops.greater(x, ops.maximum(low, high))
+    graph.reroute(node.output(0), lambda: ops.select(below, first, ops.select(above, last, inside)))
+
+
+def _along_another_axis(node: Node) -> bool:
+    """Whether a FakeQuantize has ranges along an axis that the kernel before it may not take for its channels."""
+    x, *ranges = node.input_values()
+    if graph.is_constant(x) or not all(port.partial_shape.is_static for port in ranges):
+        return False
+    axes = {axis - len(port.shape) for port in ranges for axis, extent in enumerate(port.shape) if extent > 1}
+    return bool(axes) and (axes != {1 - (graph.rank(x) or 0)} or _follows_matmul(x))
+
+
+def _follows_matmul(port: Port, steps: int = 6) -> bool:
+    if graph.kind(port) in graph.PRODUCTS:
+        return graph.kind(port) == "MatMul"
+    return bool(steps) and any(_follows_matmul(source, steps - 1) for source in port.node.input_values())
 
 
 def _is_dequantized(port: Port) -> bool:
