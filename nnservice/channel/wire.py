@@ -92,9 +92,10 @@ class Argument(NamedTuple):
     """If any output that has this proves too small for its place, they all go to staging memory instead."""
 
     def pack(self) -> pb.Argument:
-        packed = pb.Argument(type=self.type.value, shape=self.shape)  # type: ignore[arg-type]
+        packed = pb.Argument(type=int(self.type), shape=self.shape)  # type: ignore[arg-type]
         if self.pool > OMITTED:
-            packed.location.CopyFrom(pb.Location(pool=self.pool, offset=self.offset, length=self.length))
+            place = packed.location
+            place.pool, place.offset, place.length = self.pool, self.offset, self.length
         if self.rounding:
             packed.conversion.CopyFrom(pb.Conversion(**self.rounding._asdict()))
         return packed

@@ -100,7 +100,8 @@ class Signature(NamedTuple):
                 return unknown
             return element.nbytes(shape) if spec.fixed_shape else min(element.nbytes(shape), _LARGEST_GUESS)
 
-        return [room(spec, output.type) for spec, output in zip(self.outputs, outputs, strict=True)]
+        pairs = zip(self.outputs, outputs, strict=True)
+        return [output.length if output.spills else room(spec, output.type) for spec, output in pairs]
 
 
 def with_names(specs: Sequence[TensorSpec], names: Sequence[Sequence[str]], role: str) -> tuple[TensorSpec, ...]:

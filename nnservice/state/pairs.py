@@ -117,16 +117,20 @@ class StatePairs:
 
     def form_of(self, result: execution_pb2.Result) -> Form:
         """Of the state that a step has made."""
-        return tuple([(tuple(each.shape), each.length) for each in map(result.outputs.__getitem__, self.outputs)])
+        return tuple([(tuple(each.shape[:]), each.length) for each in map(result.outputs.__getitem__, self.outputs)])
 
     def check(self, form: Form) -> None:
         """A step must not leave a state that the next cannot take."""
+        admitted = None  # the tensors of a cache are all alike
         for pair, spec, (shape, _) in zip(self._pairs, self.specs, form, strict=True):
-            if not spec.admits(shape):
+            if (spec.shape, shape) != admitted and not spec.admits(shape):
                 raise Error(f"output {pair.output!r} has shape {list(shape)}, so it cannot feed {spec.name!r} ({spec})")
+            admitted = spec.shape, shape
 
     def fitted(self, state: Sequence[Argument], given: Mapping[str, Shape]) -> list[Argument]:
         """An empty cache takes as many rows as the step has. `given` has the shapes of its inputs, by name."""
+        if all(each.length for each in state):
+            return list(state)
         extents = {
             name: extent
             for spec in self.step_inputs
