@@ -187,7 +187,9 @@ def test_requests_that_overlap_on_a_stream_apply_in_order(ours, model, extra):
                 sequence = {"sequence_id": id_, "sequence_start": n == 0, "sequence_end": n == 49}
                 client.async_stream_infer(model, given(module, [n, id_]), request_id=f"{n} {id_}", **sequence)
         for _ in range(150):
-            n, id_ = map(int, (answer := answers.get(timeout=60)).get_response().id.split())
+            answer = answers.get(timeout=60)
+            assert not isinstance(answer, Exception), str(answer)
+            n, id_ = map(int, answer.get_response().id.split())
             assert answer.as_numpy("y").tolist() == [[(n + 1) * (n / 2 + extra), (n + 1) * (id_ + extra)]]
 
 

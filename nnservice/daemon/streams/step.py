@@ -193,7 +193,7 @@ class Step(InferenceRequest):
             self.target,
             self.classified,
         )
-        request.queue_ns, request.engine_ns = self.queue_ns, self.engine_ns
+        request.began, request.queue_ns, request.engine_ns = self.began, self.queue_ns, self.engine_ns
         try:
             if self.cancelled:
                 raise Cancelled("the execution was cancelled")
