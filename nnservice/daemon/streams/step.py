@@ -1,8 +1,8 @@
 """One step of a stream or a sequence: an ordinary request, with the state added to its inputs and outputs."""
 
-from collections.abc import AsyncIterable, Sequence
+from collections.abc import Sequence
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nnservice.channel.wire import OMITTED, Argument
 from nnservice.daemon.background import spawn
@@ -12,7 +12,6 @@ from nnservice.daemon.request import Description, InferenceRequest, NumberedStep
 from nnservice.daemon.streams.slot import Slot
 from nnservice.daemon.streams.stream import Stream
 from nnservice.errors import Cancelled, InvalidArgument, Unsupported
-from nnservice.numerics.elements import Bytes
 from nnservice.state.arena import NeedsMemory
 from nnservice.state.holder import LARGEST_COPIED, size_of
 from nnservice.state.pairs import ABSENT, Form
@@ -28,16 +27,11 @@ class Step(InferenceRequest):
     """None for a request to an ensemble, which only keeps its order here. Its steps have the state."""
     _controls: Sequence[tuple[Tensor, bytes]] = ()
     _queued: Charge | None = None
-    _staged = False
 
     def __init__(self, table: "StreamTable", slot: Slot, request: InferenceRequest) -> None:
         self._table, self._slot, self._request, self.inference = table, slot, request, request.inference
-        self.caller, self.deadline, self.id, self.step_of = (
-            request.caller,
-            request.deadline,
-            request.id,
-            request.step_of,
-        )
+        self.caller, self.deadline, self.id = request.caller, request.deadline, request.id
+        self.step_of = request.step_of
         if request.streamed or request.ensemble:
             self.streamed, self.ensemble, self.weight = request.streamed, request.ensemble, request.weight
         request.proxy = self
@@ -140,7 +134,7 @@ class Step(InferenceRequest):
             self.inference.admit(self)
 
     def _prepare(self) -> None:
-        """Raises NeedsMemory."""
+        """Add the state to the key and the data. Raises NeedsMemory if that takes more than a small copy."""
         request, stream = self._request, self.stream
         if self.cancelled:
             raise Cancelled("the execution was cancelled")
@@ -152,16 +146,15 @@ class Step(InferenceRequest):
                 if size_of(form) > LARGEST_COPIED:
                     raise NeedsMemory
                 stream.at_once(state.load, form, data)
-            self._staged = state.now.half is not None and self._returns_state(stream)
-            key, self.pinned = state.begin(self._staged), host.target
-            data_: list[Bytes | AsyncIterable[Bytes]] = [*request.data, *state.now.data]  # type: ignore[list-item]
-            if ABSENT in state.now.form and state.now.data:
-                pairs = zip(state.now.form, state.now.data, strict=True)
-                data_[len(request.data) :] = [each for form, each in pairs if form != ABSENT]  # type: ignore[misc]
+            key = state.begin(state.now.half is not None and self._returns_state(stream))
+            added: Sequence[Any] = state.now.data
+            if added and ABSENT in state.now.form:
+                added = [value for each, value in zip(state.now.form, added, strict=True) if each != ABSENT]
             if self._controls:
-                data_ += [value for _, value in self._controls]
+                added = [*added, *[value for _, value in self._controls]]
                 key = key, *[len(value) for _, value in self._controls]
-            self.key, self.data, self.largest_plan = (request.key, host, key), data_, state.largest_plan
+            self.key, self.data = (request.key, host, key), [*request.data, *added]
+            self.pinned, self.largest_plan = host.target, state.largest_plan
 
     async def _prepare_large(self) -> None:
         stream = self.stream
@@ -186,13 +179,10 @@ class Step(InferenceRequest):
             self.fail(error)
 
     def _answer(self, committed: bool) -> None:
+        """If the edge cannot send the outputs, the step is taken back."""
         request, stream, slot, step_of = self._request, self.stream, self._slot, self.step_of
-        request.plan, request.layout, request.target, request.classified = (
-            self.plan,
-            self.layout,
-            self.target,
-            self.classified,
-        )
+        request.plan, request.layout, request.target = self.plan, self.layout, self.target
+        request.classified = self.classified
         request.began, request.queue_ns, request.engine_ns = self.began, self.queue_ns, self.engine_ns
         try:
             if self.cancelled:
