@@ -253,6 +253,13 @@ def test_a_constant_after_a_reduction_keeps_its_axis(client, body, y):
     check(client, body, [CUBE], y, k=CHANNELS, column=CHANNELS[:, None], first=[0], last=[2])
 
 
+def test_a_constant_after_a_product_keeps_its_axis(client):
+    text = "(float[N,4,4,4] a) => (float[N,4,4,4] y) { p = MatMul(a, w) y = Add(p, k) }"
+    k = CHANNELS.reshape(4, 1, 1)
+    with client.prepare(parse(text, w=np.eye(4, dtype=np.float32), k=k), engine="openvino") as model:
+        assert model.run([CUBE[None]])["y"].tolist() == (CUBE[None] + k).tolist()
+
+
 def test_quantization_keeps_its_axis(client):
     body = "c = Conv(a, w) q = QuantizeLinear<axis=2>(c, s, z) y = DequantizeLinear<axis=2>(q, s, z)"
     scales, x = floats(1, 3, 5, 7), CUBE[:1]

@@ -4,7 +4,8 @@ Each entry is a function of one node, and says which input shows the fault.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -153,20 +154,30 @@ def _mean_that_drops_its_axis(node: Node) -> None:
 
 @_workaround("ReduceSum", "ReduceMean", "ReduceProd", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceL2")
 def _constant_for_each_channel_of_a_reduction(node: Node) -> None:
-    """Fused into the sum of x[4, 4, 4] over its last axis, a bias or scale of shape [4] goes along the wrong axis.
+    """Fused into the sum of x[4, 4, 4] over its last axis, a bias or scale of shape [4] goes along the wrong axis."""
+    if any(shape.is_dynamic or math.prod(shape.to_shape()) > 1 for shape in _fusable_constants(node.output(0))):
+        graph.hide(node.output(0))
 
-    The fusion also reaches through activations and changes of shape, but not through a step that reads another tensor.
-    """
-    waiting = [node.output(0)] if node.get_element_type().is_real() else []
-    reached = set(map(graph.key, waiting))
+
+@_workaround("MatMul")
+def _constant_for_each_channel_of_a_product(node: Node) -> None:
+    """Fused into x[N, 4, 4, 4] times weights, a constant of shape [4, 1, 1] goes along the last axis."""
+    y = node.output(0)
+    if graph.rank(y) not in range(4) and any(map(graph.is_constant, node.input_values())):
+        shapes = _fusable_constants(y)
+        if any(shape.is_dynamic or math.prod(list(shape.to_shape())[:-1]) > 1 for shape in shapes):
+            graph.hide(y)
+
+
+def _fusable_constants(port: Port) -> Iterator[Any]:
+    """Their shapes. Fusion passes activations and changes of shape, but no step that reads another tensor."""
+    waiting, reached = [port] if port.element_type.is_real() else [], {graph.key(port)}
     while waiting:
         for reader in graph.readers(waiting.pop()):
             others = [x for x in reader.input_values() if x.element_type.is_real() and graph.key(x) not in reached]
             if reader.get_type_name() in (*graph.PRODUCTS, "ShapeOf") or any(map(graph.depends_on_values, others)):
                 continue
-            if any(x.partial_shape.is_dynamic or math.prod(x.shape) > 1 for x in others):
-                graph.hide(node.output(0))
-                return
+            yield from (x.partial_shape for x in others)
             waiting += [y for y in reader.outputs() if graph.key(y) not in reached]
             reached.update(map(graph.key, reader.outputs()))
 
