@@ -73,6 +73,7 @@ soak: .venv/dev
 
 bench-setup: .venv/dev
 	$(BIN)/python -m benchmarks.setup
+	sh tools/testbeds/libraries.sh
 
 bench: bench-setup
 	$(BIN)/python -m benchmarks

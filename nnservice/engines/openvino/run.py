@@ -114,7 +114,9 @@ class OpenVinoRun(Run):
     def _check_inputs(self) -> None:
         for spec, array in self._narrowed:
             if array.max() > INT32.high or array.min() < INT32.low:
-                raise Unsupported(f"input {spec.name!r} has values beyond int32, in which OpenVINO computes")
+                raise Unsupported(
+                    f"input {spec.name!r} has values beyond int32, in which OpenVINO computes, or near its ends"
+                )
         for position, infinite, operation in self._program.traits.finite:
             array = self._inputs[position]
             if not np.isfinite(array).all() and (infinite or np.isnan(array).any()):

@@ -1,6 +1,7 @@
 """Kernels that are inexact, refuse valid inputs, or compute against the standard."""
 
 import math
+from typing import Any
 
 from onnx import NodeProto, TensorProto
 
@@ -53,12 +54,12 @@ def missing_locale(new: Replacement) -> None:
 
 
 def _is_dilated_and_same(node: NodeProto) -> bool:
-    return max(attribute(node, "dilations") or [1]) > 1 and attribute(node, "auto_pad", b"").startswith(b"SAME")
+    return max(attribute(node, "dilations") or [1]) > 1 and bytes(attribute(node, "auto_pad", b"")).startswith(b"SAME")
 
 
 def _fixed_padding(node: NodeProto, scope: Scope) -> list[int] | None:
     """What SAME stands for where the strides are 1, and so it does not depend on the input's size."""
-    kernel = attribute(node, "kernel_shape") or (scope.shape(operand(node, 1)) or ())[2:]
+    kernel: Any = attribute(node, "kernel_shape") or (scope.shape(operand(node, 1)) or ())[2:]
     if not kernel or None in kernel or max(attribute(node, "strides") or [1]) > 1:
         return None
     totals = [(extent - 1) * step for extent, step in zip(kernel, attribute(node, "dilations"), strict=True)]
