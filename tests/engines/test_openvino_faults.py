@@ -260,6 +260,13 @@ def test_a_constant_after_a_product_keeps_its_axis(client):
         assert model.run([CUBE[None]])["y"].tolist() == (CUBE[None] + k).tolist()
 
 
+def test_a_free_batch_is_broadcast_to_that_of_the_weights(client):
+    model = parse("(float[N,4,4] a) => (float[4,4,4] y) { y = MatMul(a, w) }", w=CUBE)
+    with client.prepare(model, engine="openvino") as prepared:
+        for x in CUBE[:1], CUBE:
+            assert prepared.run([x])["y"].tolist() == (x @ CUBE).tolist()
+
+
 def test_quantization_keeps_its_axis(client):
     body = "c = Conv(a, w) q = QuantizeLinear<axis=2>(c, s, z) y = DequantizeLinear<axis=2>(q, s, z)"
     scales, x = floats(1, 3, 5, 7), CUBE[:1]

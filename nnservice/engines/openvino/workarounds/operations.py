@@ -199,6 +199,16 @@ def _product_with_a_vector(node: Node) -> None:
 
 
 @_workaround("MatMul")
+def _weights_for_each_batch(node: Node) -> None:
+    """With weights of shape [2, 3, 3], an x[N, 3, 3] is not broadcast to their batch, and N = 1 fails."""
+    x, weights = node.input_values()
+    batch = list(weights.shape)[:-2] if weights.partial_shape.is_static else []
+    if math.prod(batch) > 1 and x.partial_shape.is_dynamic and graph.rank(x) != 1 and graph.is_constant(weights):
+        wide = ops.broadcast(x, graph.integers(*batch, 1, 1), broadcast_spec="BIDIRECTIONAL")
+        node.input(0).replace_source_output(wide.output(0))
+
+
+@_workaround("MatMul")
 def _product_with_one_column(node: Node) -> None:
     """If an addition broadcasts the one column to three, a scale of three is still fused in, and the run fails."""
     y = node.output(0)
