@@ -184,6 +184,13 @@ def test_a_padded_pointwise_convolution_with_a_stride(client, body):
     check(client, body, [PIXELS], SAMPLED, w=np.ones((1, 1, 1, 1), np.float32), pads=[0, 0, 1, 1] * 2)
 
 
+@pytest.mark.parametrize("body", ["y = Conv<pads=[0,3,0,0]>(a, w)", "p = Pad(a, pads) y = Conv<pads=[0,1,0,0]>(p, w)"])
+def test_padding_that_is_wider_than_the_kernel(client, body):
+    padded = np.pad(PIXELS, [(0, 0)] * 3 + [(3, 0)])
+    y = np.lib.stride_tricks.sliding_window_view(padded, (2, 2), (2, 3)).sum((4, 5))
+    check(client, body, [PIXELS], y, w=np.ones((1, 1, 2, 2), np.float32), pads=[0, 0, 0, 2, 0, 0, 0, 0])
+
+
 def test_the_same_convolution_after_nnapi_pad(client):
     b = Builder()
     padded = b.op(Op.PAD, b.input("x", (1, 4, 4, 1)), [[0, 0], [1, 1], [1, 1], [0, 0]])

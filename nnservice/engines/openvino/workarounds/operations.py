@@ -54,12 +54,23 @@ def _strided_pointwise_convolution(node: Node) -> None:
 
 @_workaround("Convolution", "GroupConvolution")
 def _padding_wider_than_the_kernel(node: Node) -> None:
-    """In 8 bits, windows that are all padding, as a padded 1x1 kernel has, get wrong sums. So it stays in floats."""
-    kernel, given = node.get_input_partial_shape(1), node.get_attributes()
-    if kernel.is_static and given["auto_pad"] in ("explicit", "notset") and _is_dequantized(node.input_value(0)):
-        extents = list(kernel.to_shape())[-len(given["strides"]) :]
-        if (np.maximum(given["pads_begin"], given["pads_end"]) >= extents).any():
-            graph.hide(node.input_value(0))
+    """Windows that are all padding get wrong sums: in 8 bits, and with 3 columns before one channel and a 2x2 kernel.
+
+    So the padding is made a step of its own. That of a Pad counts too, since OpenVINO fuses it in.
+    """
+    x, kernel, given = node.input_value(0), node.get_input_partial_shape(1), node.get_attributes()
+    if kernel.is_dynamic or not graph.readers(node.output(0)):
+        return
+    count, explicit = len(given["strides"]), given["auto_pad"] in ("explicit", "notset")
+    own = np.array([given["pads_begin"], given["pads_end"]] if explicit else np.zeros((2, count)), int)
+    earlier = [graph.constant(port) for port in x.node.input_values()[1:3]] if graph.kind(x) == "Pad" else []
+    total = own + [np.zeros(count) if side is None else side[-count:] for side in earlier or (None, None)]
+    if (total < (np.array(list(kernel.to_shape())[-count:]) - 1) * given["dilations"] + 1).all():
+        return
+    if own.any():
+        x = ops.pad(x, graph.integers(0, 0, *own[0]), graph.integers(0, 0, *own[1]), "constant").output(0)
+        graph.reroute(node.output(0), lambda: graph.again(node, {0: x}, pads_begin=[0] * count, pads_end=[0] * count))
+    graph.hide(x)
 
 
 @_workaround("Convolution", "GroupConvolution", "ConvolutionBackpropData", "GroupConvolutionBackpropData")
