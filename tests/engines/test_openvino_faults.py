@@ -43,6 +43,8 @@ def check(client, body, inputs, y, **constants):
         ("int32", "y = ReduceSum(a)", [5, 6], [11], [16777215, 2]),
         ("int32", "y = ReduceMax(a)", [5, 6], [6], [123456789, 0]),
         ("int32", "y = MatMul(a, a)", [3, 4], 25, [4097, 0]),
+        ("int32", "e = Constant<value_float=2.0>() y = Pow(a, e)", [3, -4095], [9, 16769025], [4735, 0]),
+        ("int64", "e = Constant<value_float=2.0>() y = Pow(a, e)", [3, -4095], [9, 16769025], [4735, 0]),
         ("int64", "y = Mul(a, a)", [3, -40000], [9, 1600000000], [70000, 0]),
         ("int64", "y = ReduceProd(a)", [3, 4], [12], [70000, 70000]),
         ("int64", "y = Add(a, a)", [3, 4], [6, 8], [1 << 30, 0]),

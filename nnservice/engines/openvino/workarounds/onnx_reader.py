@@ -90,10 +90,17 @@ def _gemm(given: dict[str, Any], y: Port, *operands: Port) -> None:
         raise Unsupported("OpenVINO cannot compute a Gemm of integers whose alpha or beta is a fraction")
 
 
+def _power(given: dict[str, Any], y: Port, x: Port, exponent: Port) -> Node | None:
+    """With a float exponent, int32 4735 squared is 1 too small. An added integer step gets a guard against that."""
+    mixed = x.element_type.is_integral() and exponent.element_type.is_real()
+    return ops.power(y, graph.number(1, y)) if mixed else None
+
+
 _WORKAROUNDS: dict[str, Callable[..., Node | None]] = {
     "Gemm": _gemm,
     "LayerNormalization": _layer_normalization,
     "MatMulInteger": _integer_product,
+    "Pow": _power,
     "ThresholdedRelu": _thresholded_relu,
     "ReduceLogSumExp": _log_sum_exp,
 }
