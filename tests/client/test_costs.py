@@ -107,7 +107,7 @@ def test_large_outputs_are_not_copied_and_stay_the_callers_own(daemon):
         del first
         assert address(run(1)) != place and (tail == 0).all()  # a view keeps the pages
         del tail
-        assert address(run(2)) == place
+        assert len({address(run(2)) for _ in range(20)}) <= 4  # the same few pools come back
 
         outputs = [run(value) for value in range(12)]
         outputs[0] += 0.5

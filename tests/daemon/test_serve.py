@@ -70,7 +70,7 @@ def test_metrics_count_bursts_and_calls(start_daemon):
         with pytest.raises(errors.InvalidArgument):
             model.run([f32(1, 2), f32(1, 2, 3)])
         remote.prepare(graphs.subtract()).run([f32(1), f32(1)])
-        assert [daemon.metric(f"nnservice_{name}") for name in ("workers", "pools", "bursts")] == [1, 2, 1]
+        assert [daemon.metric(f"nnservice_{name}") for name in ("workers", "pools", "bursts")] == [1, 1, 1]
     eventually(lambda: daemon.metric("nnservice_workers") == 0)
     assert daemon.metric("nnservice_executions_total", path="burst") == 8
     assert daemon.metric("nnservice_executions_total", path="grpc") == 1

@@ -1,5 +1,6 @@
 """What the client at fault is told, and what becomes of what it held."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -23,10 +24,11 @@ class Saboteur:
 
     def failure_of(self, future):
         while not future.done():
-            if self.daemon.metric("nnservice_executions_running") and (pid := self.daemon.worker_of(self.model)):
-                worker = psutil.Process(pid)
-                worker.send_signal(signal.SIGSEGV)
-                eventually(lambda: not worker.is_running())  # noqa: B023
+            # The pid first, or a dead worker's count could be taken for its successor's, which is still loading.
+            if (pid := self.daemon.worker_of(self.model)) and self.daemon.metric("nnservice_executions_running"):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGSEGV)
+                eventually(lambda: self.daemon.worker_of(self.model) != pid)
         return future.exception()
 
 
