@@ -330,6 +330,11 @@ def test_float64_inside_a_model_is_refused(client):
         client.prepare(model, engine="openvino")
 
 
+def test_erf_of_integers_is_refused(client):
+    with pytest.raises(errors.Unsupported, match="Erf 'y' on integers"):
+        client.prepare(model_of("y = Erf(a)", [np.int32([1])], np.int32([0]), opset=11), engine="openvino")
+
+
 def test_an_input_of_unknown_rank_is_refused_by_name():
     with pytest.raises(errors.Unsupported, match="input 'x' has no declared rank"):
         load(parse("(float[] x) => (float[] y) { y = Relu(x) }"), engine="openvino")

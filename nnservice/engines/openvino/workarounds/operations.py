@@ -136,6 +136,13 @@ def _double_precision(node: Node) -> None:
         raise Unsupported(f"OpenVINO computes float64 in float32, and {graph.label(node)} asks for float64")
 
 
+@_workaround("Erf")
+def _error_function_of_integers(node: Node) -> None:
+    """Erf(1) is rounded to 1, where a cast would give 0."""
+    if node.get_element_type().is_integral():
+        raise Unsupported(f"OpenVINO cannot compute {graph.label(node)} on integers")
+
+
 @_workaround("Divide", "ReduceMean")
 def _division_of_bytes(node: Node) -> None:
     """With a constant divisor, uint8 5 / 3 rounds to 2."""
