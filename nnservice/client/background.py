@@ -10,6 +10,7 @@ import os
 import selectors
 import signal
 import socket
+import sys
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
@@ -17,7 +18,7 @@ from time import monotonic
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from nnservice.client.misuse import FOREIGN, as_our_error
-from nnservice.errors import Cancelled, MissedDeadline
+from nnservice.errors import Cancelled, MissedDeadline, Unavailable
 
 T = TypeVar("T")
 Work: TypeAlias = Coroutine[Any, Any, T]
@@ -106,6 +107,9 @@ class Pending(asyncio.Future[None]):
 
 def run(work: Work[T]) -> T:
     """Block until it is done."""
+    if sys.is_finalizing():  # the loop's thread no longer runs
+        work.close()
+        raise Unavailable("the program is exiting")
     ended = threading.Lock()  # unlike an Event, it is left in order by a KeyboardInterrupt at any moment
     ended.acquire()
     operation = Operation(work, lambda _: ended.release())
@@ -133,7 +137,9 @@ async def wait(work: Work[T]) -> T:
 
 def finish(work: Work[None]) -> None:
     """`run`, for closing something. That may happen on the loop itself, when it collects an object with a `__del__`."""
-    if is_current():
+    if sys.is_finalizing():  # the daemon releases everything when the process ends
+        work.close()
+    elif is_current():
         Operation(work)
     else:
         run(work)
