@@ -30,6 +30,9 @@ T = TypeVar("T")
 _MAX_ATTEMPTS = 20
 _FRAMING = 64  # the most that a job takes of a packet besides its message
 _MAX_CANCELS = 1024  # in one packet
+# An idle worker gets this many jobs at once, and runs them while the rest of the loop's turn is parsed. Otherwise
+# all calls in flight travel as one group, and the daemon and the worker take turns to wait for each other.
+_HEAD_START = 8
 
 
 class Link(Protocol):
@@ -99,6 +102,8 @@ class Pipeline:
         if not self._flush_due:
             self._flush_due = True
             self._loop.call_soon(self._flush)
+        elif len(self._waiting) == _HEAD_START and (channel := self._current) and not channel.jobs:
+            self._send_jobs(channel)
 
     def cancel(self, job: Job) -> None:
         """The job still ends by `finished`, with its result if this came too late."""
