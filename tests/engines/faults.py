@@ -43,8 +43,8 @@ fault("mean_rounds", "y = ReduceMean(x)", [-(2**62) - 2], given={"x": [-(2**62) 
 fault("product_rounds", "y = ReduceProd(x)", r"ReduceProd beyond 2\^52", given={"x": [3037000499, 3037000497]})
 fault("length_rounds", "y = ReduceL2(x)", r"ReduceL2 beyond 2\^26", given={"x": [BIG + 1]})
 fault("power_rounds", "y = Pow(x, n)", [3**39, 0, -1, 3], given={"x": [3, 2, -1, 9], "n": floats(39, -1, 65, 0.5)})
-fault("reciprocal_of_integers", "r = Div(one, x) y = Mul(r, z)", [0, 20], given={"x": [3, 1], "z": [20, 20]}, one=[1])
 fault("lowest_by_minus_one", "y = Div(x, z)", [-(2**63), -7, 3], given={"x": [-(2**63), 7, 7], "z": [-1, -1, 2]})
+fault("reciprocal_times", "r = Div(one, x) y = Mul(r, z)", [[2]], given={"x": f32([2]), "z": f32([4])}, one=f32([[1]]))
 
 # NaN.
 fault("hardmax_drops_nan", "y = Hardmax(x)", [[0, 1, 0], [0, 0, 1]], given={"x": floats([1, NAN, 3], [1, 2, INF])})

@@ -55,6 +55,12 @@ def test_the_workaround_is_still_needed(fault):
     assert child.exitcode != 0
 
 
+def test_a_reciprocal_of_integers_is_rounded_before_the_product(client):
+    model = parse("(int64[2] x, int64[2] z) => (int64[2] y) { r = Div(one, x) y = Mul(r, z) }", one=np.array([1]))
+    with client.prepare(model) as prepared:
+        assert prepared.run([np.array([3, 1]), np.array([20, 20])])["y"].tolist() == [0, 20]
+
+
 def test_branches_and_functions_are_mended_too(client):
     functions = '<domain: "own", opset_import: ["": 21]> Total <keep: int = 0> (a) => (b) '
     functions += "{ b = ReduceSum<keepdims: int = @keep>(a) }"

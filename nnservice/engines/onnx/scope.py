@@ -234,9 +234,12 @@ class Scope:
         if node.op_type == "Cast":
             to = attribute(node, "to", 0)
             return element_named(to.decode()) if isinstance(to, bytes) else int(to)
-        if node.domain not in DEFAULT_DOMAIN or not onnx.defs.has(node.op_type, self.opset):
+        if node.domain not in DEFAULT_DOMAIN:
             return 0
-        schema = onnx.defs.get_schema(node.op_type, self.opset)
+        try:
+            schema = onnx.defs.get_schema(node.op_type, self.opset)
+        except onnx.defs.SchemaError:
+            return 0
         variable = schema.outputs[min(position, len(schema.outputs) - 1)].type_str
         for formal, name in zip(schema.inputs, node.input, strict=False):
             if formal.type_str == variable and name:

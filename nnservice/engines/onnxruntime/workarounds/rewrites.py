@@ -18,7 +18,7 @@ def _other(node: NodeProto, writer: NodeProto, scope: Scope) -> str:
 
 
 @disables("DivMulFusion", at=("Div",))
-def reciprocal_of_integers(node: NodeProto, scope: Scope) -> bool:
+def reciprocal_times(node: NodeProto, scope: Scope) -> bool:
     """1 / x * y becomes y / x for integers too: 1 / 3 * 20 is 6. With floats, a 1 of a higher rank loses its axes."""
     return True
 
