@@ -35,6 +35,7 @@ SECTIONS = {
     for section in (
         resources.footprint,  # first: later, this process would share the engines' pages and lower the daemon's PSS
         serving.throughput,
+        serving.large,
         serving.one_at_a_time,
         latency.overhead,
         latency.models,
@@ -71,11 +72,17 @@ def describe_machine() -> str:
 
 def is_disturbed() -> bool:
     """Whether other work is using our cores, while the benchmark itself rests."""
-    for _ in range(3):  # a server may still be unloading the last section's models
+    for _ in range(3):  # the last section's servers may still be ending
         used = psutil.cpu_percent(0.25, percpu=True)
         if sum(used[core] for core in os.sched_getaffinity(0)) < 50:
             return False
     return True
+
+
+def publish(sections: dict[str, report.Results]) -> None:
+    report.save(sections, STORE)
+    PAGE.write_text(report.fill(PAGE.read_text(), sections))
+    report.draw(sections, PAGE.with_suffix(".svg"))
 
 
 def main() -> int:
@@ -100,31 +107,23 @@ def main() -> int:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # unwind, so that the servers are stopped
     stored, failed = report.load(STORE), []
-    with Arena() as arena:
-        for name in (name for name in SECTIONS if name in args.sections or not args.sections):
-            results, start = report.Results(describe_machine()), time.monotonic()
-            if is_disturbed():
-                print(f"{name}: the machine is busy", file=sys.stderr)
-                results.machine += " **Other work was using the cores, so these figures are unreliable.**"
-            try:
+    for name in args.sections or SECTIONS:
+        results, start = report.Results(describe_machine()), time.monotonic()
+        if is_disturbed():
+            print(f"{name}: the machine is busy", file=sys.stderr)
+            results.machine += " **Other work was using the cores, so these figures are unreliable.**"
+        try:
+            with Arena() as arena:  # new servers, so that a crash costs one section
                 SECTIONS[name](arena, results)
-            except Exception:
-                traceback.print_exc()
-                failed.append(name)
-                continue
-            print(
-                f"## {name} ({time.monotonic() - start:.0f} s)",
-                results.text or report.table(results.rows),
-                sep="\n\n",
-                end="\n\n",
-            )
-            print(report.table(results.targets), end="\n\n", flush=True)
-            stored[name] = results
-    if not args.no_write:
-        stored = {name: stored[name] for name in SECTIONS if name in stored}
-        report.save(stored, STORE)
-        PAGE.write_text(report.fill(PAGE.read_text(), stored))
-        report.draw(stored, PAGE.with_suffix(".svg"))
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+            continue
+        print(f"## {name} ({time.monotonic() - start:.0f} s)", results.text or report.table(results.rows), sep="\n\n")
+        print(f"\n{report.table(results.targets)}\n", flush=True)
+        stored[name] = results
+        if not args.no_write:
+            publish({name: stored[name] for name in SECTIONS if name in stored})
     if failed:
         print(f"These sections failed, and keep their old figures: {', '.join(failed)}", file=sys.stderr)
     return bool(failed)

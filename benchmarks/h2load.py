@@ -5,7 +5,6 @@ import re
 import struct
 import subprocess
 import tempfile
-import urllib.request
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -59,24 +58,25 @@ def rest(address: str, model: str, x: np.ndarray, reply: int, binary: bool) -> T
     else:
         body = json.dumps({"inputs": [tensor | {"data": x.ravel().tolist()}]}).encode()
     url = f"http://{address}/v2/models/{model}/infer"
-    request = urllib.request.Request(url, body, dict(header.split(": ") for header in headers))
-    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).close()  # which raises on an error
     return Target(url, body, tuple(headers), reply, http1=True)
 
 
 def load(targets: Sequence[Target], in_flight: int, seconds: float, connections: int = 4, total: int = 0) -> Outcome:
     """Share `in_flight` calls among the targets, each with an h2load of its own. HTTP/1.1 takes a connection a call.
 
-    With `total`, make that many calls instead of stopping after `seconds`. Triton can crash if a large call is cut.
+    Each makes `total` calls, or as many as a short trial says will take `seconds`. Triton can crash if a call is cut
+    short, so h2load's own time limit is not used.
     """
-    length = [f"-n{total}"] if total else [f"-D{seconds * 1000:.0f}ms", "--warm-up-time=100ms"]
+    if not total:
+        trial = load(targets, in_flight, 0, connections, 20 * in_flight)
+        total = max(in_flight, round(trial.rate * seconds / len(targets)))
     with ExitStack() as stack:
         home, running = Path(stack.enter_context(tempfile.TemporaryDirectory())), []
         for index, target in enumerate(targets):
             calls = in_flight // len(targets)
             count = calls if target.http1 else min(calls, max(1, connections // len(targets)))
             (home / f"body{index}").write_bytes(target.body)
-            command = ["h2load", f"-c{count}", f"-m{calls // count}", *length, "-d", home / f"body{index}"]
+            command = ["h2load", f"-c{count}", f"-m{calls // count}", f"-n{total}", "-d", home / f"body{index}"]
             command += [f"-H{header}" for header in target.headers] + ["--h1"] * target.http1
             command += [f"--log-file={home / 'log'}"] if in_flight == 1 else []
             process = subprocess.Popen([*command, target.url], stdout=subprocess.PIPE, text=True)
@@ -88,7 +88,6 @@ def load(targets: Sequence[Target], in_flight: int, seconds: float, connections:
 def _rate(report: str, target: Target) -> float:
     succeeded, failed = map(int, re.search(r"(\d+) succeeded, (\d+) failed", report).groups())
     received = int(re.search(r"\((\d+)\) data", report)[1])
-    # A reply that began during the warm-up is counted without its first bytes.
-    if failed or not succeeded or received < 0.99 * succeeded * target.least_reply:
+    if failed or not succeeded or received < succeeded * target.least_reply:
         raise RuntimeError(f"calls to {target.url} failed:\n{report}")
     return float(re.search(r"([\d.]+) req/s", report)[1])

@@ -137,6 +137,10 @@ def throughput(arena: Arena, results: Results) -> None:
         )
         _connections(results, arena, ours)
 
+
+def large(arena: Arena, results: Results) -> None:
+    """Large tensors, by gRPC and HTTP."""
+    daemon, triton, race = arena.daemon, arena.triton, functools.partial(_race, results)
     for work, total in ((workloads.IMAGE, 400), (workloads.FRAME, 8)):
         x = work.inputs[0]
         with daemon.serve(work.path) as ours, triton.serve(work.path) as one, triton.serve(work.path, 1, 2) as two:
@@ -166,8 +170,9 @@ def _connections(results: Results, arena: Arena, model: str) -> None:
         process, target = psutil.Process(daemon.process.pid), h2load.model_infer(daemon.address, model, X, REPLY)
 
         def cost(count: int) -> float:
-            before, rate = sum(process.cpu_times()[:2]), h2load.load([target], count, 2, count).rate
-            return (sum(process.cpu_times()[:2]) - before) / (2.1 * rate)
+            before, calls = sum(process.cpu_times()[:2]), 50_000
+            h2load.load([target], count, 0, count, calls)
+            return (sum(process.cpu_times()[:2]) - before) / calls
 
         few, many = np.median([[cost(32), cost(1000)] for _ in range(3)], axis=0)
     results.within("the daemon's CPU for a call, 1,000 connections", many, few, 1.1, "32 connections")
