@@ -18,6 +18,7 @@ import onnx
 from tritonclient.grpc import InferenceServerClient
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from benchmarks.bare import OnnxRuntime
 from benchmarks.workloads import TESTBEDS
 
 HERE = Path(__file__).resolve().parent
@@ -125,11 +126,12 @@ class Triton(Server):
             f'parameters {{ key: "intra_op_thread_count" value {{ string_value: "{threads}" }} }}',
             f"dynamic_batching {{ max_queue_delay_microseconds: {delay} }}" if max_batch else "",
         ]
-        graph = onnx.load(path).graph
-        for role, tensors in (("input", graph.input), ("output", graph.output)):
+        session = OnnxRuntime(path, 1).session  # Triton insists on the shapes that the engine infers
+        for role, tensors in (("input", session.get_inputs()), ("output", session.get_outputs())):
             for tensor in tensors:
-                kind = np_to_triton_dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.type.tensor_type.elem_type))
-                dims = [extent.dim_value or -1 for extent in tensor.type.tensor_type.shape.dim][bool(max_batch) :]
+                element = onnx.TensorProto.DataType.Value(tensor.type.removeprefix("tensor(")[:-1].upper())
+                kind = np_to_triton_dtype(onnx.helper.tensor_dtype_to_np_dtype(element))
+                dims = [extent if isinstance(extent, int) else -1 for extent in tensor.shape][bool(max_batch) :]
                 lines.append(f'{role} {{ name: "{tensor.name}" data_type: TYPE_{kind} dims: {dims} }}')
         (version.parent / "config.pbtxt").write_text("\n".join(lines))
         return self.loaded(name)

@@ -20,10 +20,11 @@ def daemon():
 @pytest.fixture(scope="session", autouse=True)
 def current_onnx():
     """This Python has onnx 1.17's evaluator over 1.12's schemas. Add what ours relies on; none of it touches bytes."""
-    from onnx import helper
+    from onnx import defs, helper
     from onnx.reference.op_run import _schemas
     from onnx.reference.ops.op_scan import Scan
 
+    defs.OpSchema.FormalParameter.type_str = defs.OpSchema.FormalParameter.typeStr
     for name in [name for name in _schemas if name.startswith("Reduce") and "_" not in name]:  # `axes` is an input now
         attributes = {key: value for key, value in _schemas[name].attributes.items() if key != "axes"}
         _schemas[f"{name}_18"] = SimpleNamespace(attributes=attributes)
